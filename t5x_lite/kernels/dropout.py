@@ -41,3 +41,8 @@ def dropout(x: jax.Array, rate: float, seeds: Seeds | None) -> jax.Array:
     rows = jnp.arange(math.prod(x.shape[1:-1])).reshape(1, *x.shape[1:-1], 1)
     row_seeds = fold(seeds.reshape(-1, *[1] * (x.ndim - 1)), rows)
     return jnp.where(keep_mask(row_seeds, jnp.arange(x.shape[-1]), rate), x * (1 / (1 - rate)), 0)
+
+
+def branch(seeds: Seeds | None, index: int | jax.Array) -> Seeds | None:
+    """The dropout seeds of one part of a network. None, as in evaluation, stays None."""
+    return None if seeds is None else fold(seeds, index)

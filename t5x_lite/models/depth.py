@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from t5x_lite.models.block import Block
+from t5x_lite.models.blocks.base import Block
 from t5x_lite.models.layers import Hidden
 from t5x_lite.models.settings import ModelSettings
 
@@ -19,16 +19,20 @@ KEPT = {
     "full": (),
 }
 
-ApplyLayer = Callable[[Block, Hidden, jax.Array, int | None], Hidden]  # layer, input, index, window
+# From a layer, its input, its index and its window, to its output and any arrays that it leaves as a note.
+ApplyLayer = Callable[[Block, Hidden, jax.Array, int | None], tuple[Hidden, Any]]
 
 
-def run_layers(apply: ApplyLayer, layers: Block, x: Hidden, depth: int, settings: ModelSettings) -> Hidden:
+def run_layers(
+    apply: ApplyLayer, layers: Block, x: Hidden, depth: int, settings: ModelSettings
+) -> tuple[Hidden, Any]:
+    """The last output, and the layers' notes, stacked."""
     # Layers that differ in their band repeat with a period, so a scan runs over whole periods.
     period = (settings.attention == "banded" and settings.full_attention_every) or 1
     scanned = depth - depth % period if settings.scan_layers else 0
 
-    def apply_at(place: int, layer: Block | None, x: Hidden, index: jax.Array) -> Hidden:
-        def run(layer: Any, x: Hidden, index: jax.Array) -> Hidden:
+    def apply_at(place: int, layer: Block | None, x: Hidden, index: jax.Array) -> tuple[Hidden, Any]:
+        def run(layer: Any, x: Hidden, index: jax.Array) -> tuple[Hidden, Any]:
             return apply(layer, x, index, settings.window_of(place))
 
         if settings.remat != "none":
@@ -37,29 +41,33 @@ def run_layers(apply: ApplyLayer, layers: Block, x: Hidden, depth: int, settings
             run = jax.checkpoint(run, policy=policy, prevent_cse=True)
         return run(shared if layer is None else layer, x, index)
 
-    def apply_period(x: Hidden, inputs: tuple[list[Block | None], jax.Array]) -> tuple[Hidden, None]:
-        group, first = inputs
+    def apply_period(x: Hidden, inputs: tuple[list[Block | None], jax.Array]) -> tuple[Hidden, Any]:
+        (group, first), notes = inputs, []
         for place, layer in enumerate(group):
-            x = apply_at(place, layer, x, first + place)
-        return x, None
+            x, note = apply_at(place, layer, x, first + place)
+            notes.append(note)
+        return x, jax.tree.map(lambda *each: jnp.stack(each), *notes)
 
-    shared = _unstack(layers, 1)[0] if settings.share_layers else None
+    shared = unstack(layers, 1)[0] if settings.share_layers else None
     # Casting whole stacks first halves what FSDP gathers, and the gradients that are stacked back.
     own = (
         None
         if settings.share_layers
         else jax.tree.map(lambda w: w.astype(x.dtype) if w.ndim > 2 else w, layers)
     )
+    notes = []
     if scanned:
         groups = [jax.tree.map(itemgetter(slice(place, scanned, period)), own) for place in range(period)]
-        x, _ = jax.lax.scan(apply_period, x, (groups, jnp.arange(0, scanned, period)))
+        x, by_period = jax.lax.scan(apply_period, x, (groups, jnp.arange(0, scanned, period)))
+        notes.append(jax.tree.map(lambda each: jax.lax.collapse(each, 0, 2), by_period))
     rest = jax.tree.map(lambda w: w[scanned:], own)
-    for index, layer in enumerate(_unstack(rest, depth - scanned), start=scanned):
-        x = apply_at(index, layer, x, jnp.asarray(index))
-    return x
+    for index, layer in enumerate(unstack(rest, depth - scanned), start=scanned):
+        x, note = apply_at(index, layer, x, jnp.asarray(index))
+        notes.append(jax.tree.map(itemgetter(None), note))
+    return x, jax.tree.map(lambda *each: jnp.concatenate(each), *notes)
 
 
-def _unstack(layers: Block | None, count: int) -> list[Block | None]:
+def unstack(layers: Block | None, count: int) -> list[Block | None]:
     """Unlike indexing, `jnp.unstack` has one concatenation as its gradient, not a sum of padded arrays."""
     leaves, structure = jax.tree.flatten(layers)
     pieces = [jnp.unstack(leaf) for leaf in leaves] if count else []

@@ -3,14 +3,14 @@
 import jax.numpy as jnp
 from flax import nnx
 
-from t5x_lite.kernels.dropout import Seeds
-from t5x_lite.models.block import branch
+from t5x_lite.kernels.dropout import Seeds, branch
 from t5x_lite.models.heads import Pooler, VocabularyHead
 from t5x_lite.models.inputs import Inputs
 from t5x_lite.models.layers import Embedding, Hidden
 from t5x_lite.models.scales import embedding_multiplier, embedding_std, logit_multiplier, multiplied
 from t5x_lite.models.settings import ModelSettings
-from t5x_lite.models.stack import Encoded, Stack
+from t5x_lite.models.stacks import STACKS
+from t5x_lite.models.stacks.base import Encoded
 
 
 class Transformer(nnx.Module):
@@ -20,18 +20,18 @@ class Transformer(nnx.Module):
         self, settings: ModelSettings, *, vocabulary_head: bool = True, embedding: Embedding | None = None
     ) -> None:
         self.settings = settings
-        layout = settings.layout
+        layout, stack = settings.layout, STACKS.find(settings.stack)
         self.embedding = embedding or multiplied(
             Embedding(
                 settings.vocab_rows, settings.embedding_width, std=embedding_std(settings), axis="vocab"
             ),
             embedding_multiplier(settings),
         )
-        self.encoder = None if layout == "decoder" else Stack(settings, settings.num_layers, causal=False)
+        self.encoder = None if layout == "decoder" else stack(settings, settings.num_layers, causal=False)
         self.decoder = (
             None
             if layout == "encoder"
-            else Stack(settings, settings.decoder_depth, causal=True, cross=layout == "encoder_decoder")
+            else stack(settings, settings.decoder_depth, causal=True, cross=layout == "encoder_decoder")
         )
         self.head = VocabularyHead(settings, self.embedding) if vocabulary_head else None
         self.pooler = Pooler(settings) if settings.pooler else None
@@ -51,13 +51,13 @@ class Transformer(nnx.Module):
 
     def encode(self, inputs: Inputs, seeds: Seeds | None = None) -> Encoded:
         assert self.encoder is not None, "this layout has no encoder"
-        return Encoded(self.encoder(self._embed(inputs), inputs, branch(seeds, 0)), inputs)
+        return Encoded(self.encoder(self.embed(inputs), inputs, branch(seeds, 0)), inputs)
 
     def decode(self, inputs: Inputs, encoded: Encoded | None, seeds: Seeds | None = None) -> Hidden:
         assert self.decoder is not None, "this layout has no decoder"
-        return self.decoder(self._embed(inputs), inputs, branch(seeds, 1), encoded)
+        return self.decoder(self.embed(inputs), inputs, branch(seeds, 1), encoded)
 
-    def _embed(self, inputs: Inputs) -> Hidden:
+    def embed(self, inputs: Inputs) -> Hidden:
         x = self.embedding(
             inputs.ids, jnp.dtype("bfloat16" if self.settings.dtype == "bfloat16" else "float32")
         )

@@ -11,8 +11,7 @@ import optax
 from flax import nnx
 
 from t5x_lite.config.keys import key
-from t5x_lite.kernels.dropout import Seeds, fold
-from t5x_lite.models.block import branch
+from t5x_lite.kernels.dropout import Seeds, branch, fold
 from t5x_lite.models.cost import forward_flops
 from t5x_lite.models.generator import generator_settings
 from t5x_lite.models.layers import ACTIVATIONS, Hidden, Linear

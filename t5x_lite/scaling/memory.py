@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from t5x_lite.kernels.vocabulary_loss import CHUNK_LOGITS
-from t5x_lite.models.stack import Stack
+from t5x_lite.models.stacks.base import Stack
 from t5x_lite.models.transformer import Transformer
 from t5x_lite.models.weights import Weight
 from t5x_lite.parallel.sharding import shard_size

@@ -56,7 +56,9 @@ def test_where_attention_counts_they_agree_over_the_full_square(keys):
 @pytest.mark.parametrize("layout", ["encoder", "decoder"])
 def test_attention_counts_only_the_pairs_in_sight(layout):
     def flops(**keys):
-        return forward_flops(ModelSettings(layout, 64, 2, vocab_size=1, **keys), 512)
+        return forward_flops(
+            ModelSettings(layout=layout, d_model=64, num_layers=2, vocab_size=1, **keys), 512
+        )
 
     query, key = np.indices((512, 512))
     out_of_band = np.sum((abs(query - key) >= 100) & ((key <= query) | (layout == "encoder")))

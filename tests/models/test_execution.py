@@ -77,20 +77,22 @@ def test_each_layer_runs_once_with_its_own_weights_index_and_band(scan, share, d
     )
 
     def record(layer, rows, index, window):
-        return jnp.concatenate([rows[1:], jnp.array([[layer["weight"], index, window or 0]], jnp.float32)])
+        return jnp.concatenate(
+            [rows[1:], jnp.array([[layer["weight"], index, window or 0]], jnp.float32)]
+        ), index
 
     layers = {"weight": 10 + np.arange(1 if share else depth, dtype=np.float32)}
-    rows = quick_jit(lambda: run_layers(record, layers, jnp.zeros((depth, 3)), depth, settings))()
+    rows, notes = quick_jit(lambda: run_layers(record, layers, jnp.zeros((depth, 3)), depth, settings))()
     assert rows.tolist() == [[10 if share else 10 + i, i, 5 if i % 3 else 0] for i in range(depth)]
+    assert notes.tolist() == list(range(depth))
 
 
 def random_keys(seed):
     rng = random.Random(seed)
     choices = {name: (False, True) for name, kind in HINTS.items() if kind is bool and name != "pooler"}
+    choices |= {name: typing.get_args(HINTS[name]) for name in ("activation", "norm", "norm_place")}
     choices |= {
-        name: typing.get_args(HINTS[name]) for name in ("activation", "norm", "norm_place", "attention")
-    }
-    choices |= {
+        "attention": ("full", "banded"),
         "num_kv_heads": (None, 1),
         "head_dim": (None, 8),
         "window": (2, 4),

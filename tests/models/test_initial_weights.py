@@ -6,7 +6,7 @@ import pytest
 
 from t5x_lite.config.files import shipped_configs, sizes
 from t5x_lite.data.vocabulary import Vocabulary
-from t5x_lite.models.attention import Attention
+from t5x_lite.models.attention.base import Attention
 from t5x_lite.models.transformer import Transformer
 from t5x_lite.models.weights import Networks, Weight
 from t5x_lite.objectives.base import Setup, Step

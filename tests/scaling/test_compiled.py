@@ -85,7 +85,7 @@ def test_the_check_sees_activations_that_are_gathered(monkeypatch):
     def gathered(x, *axes):
         return jax.lax.with_sharding_constraint(x, jax.sharding.PartitionSpec())
 
-    monkeypatch.setattr("t5x_lite.models.block.constrain", gathered)
+    monkeypatch.setattr("t5x_lite.models.blocks.base.constrain", gathered)
     assert rows_on_the_move(compiled_step("llama:tiny", **FSDP)[1])
 
 

@@ -1,4 +1,4 @@
-"""The `model` section of a config."""
+"""The keys of `model` that every Transformer has."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -9,14 +9,9 @@ from t5x_lite.kernels.attention.names import Backend
 
 Layout = Literal["encoder", "decoder", "encoder_decoder"]
 
-# The identity keys that leave a trained network's predictions alone. `init_from` fixes all the others.
-TRAINING_KEYS = frozenset(
-    {"dropout", "attention_dropout", "mlp_dropout", "output_dropout", "init", "init_std", "mup_base_width"}
-)
 
-
-@dataclass(frozen=True)
-class ModelSettings:
+@dataclass(frozen=True, kw_only=True)
+class CoreKeys:
     layout: Layout = key("decoder", "BERT's, GPT's or T5's arrangement of stacks.")
     d_model: int = key(512, "Width of the residual stream.", ge=1)
     num_layers: int = key(6, "Layers in each stack.", ge=1)
@@ -28,9 +23,6 @@ class ModelSettings:
     num_heads: int = key(8, "Query heads.", ge=1)
     num_kv_heads: int | None = key(None, "Key and value heads, if fewer: 1 is multi-query attention.", ge=1)
     head_dim: int | None = key(None, "Width of a head, if not `d_model / num_heads`.", ge=1)
-    attention: Literal["full", "banded"] = key("full", "The pattern of self-attention.")
-    window: int = key(256, "In a banded layer, a token sees those less than this far away.", ge=1)
-    full_attention_every: int | None = key(None, "Layers 0, N, 2N, ... of a banded stack stay full.", ge=2)
     scale_attention: bool = key(True, "Divide attention logits by the root of the head's width. T5 does not.")
     qk_norm: bool = key(False, "Normalize each head's queries and keys.")
     attention_biases: bool = key(False, "The attention projections have biases.")
@@ -182,8 +174,3 @@ class ModelSettings:
     def vocab_rows(self) -> int:
         assert self.vocab_size is not None, "the tokenizer's size is filled in before a network is built"
         return self.vocab_size
-
-    def window_of(self, layer: int) -> int | None:
-        """The band of this layer's self-attention, or None where it is full."""
-        stays_full = self.full_attention_every is not None and layer % self.full_attention_every == 0
-        return None if self.attention == "full" or stays_full else self.window

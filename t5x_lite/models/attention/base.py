@@ -26,6 +26,7 @@ class View:
     rotate: Callable[[Heads], Heads] | None = None
     bias: Float[Array, "heads distances"] | None = None
     learned_bias: bool = False
+    distances: Float[Array, "distances embed"] | None = None  # a vector for each, in attention that wants one
 
 
 class Attention(nnx.Module):
@@ -46,18 +47,19 @@ class Attention(nnx.Module):
         self.key_norm = Norm(settings, dim, axis=None) if settings.qk_norm else None
 
     def __call__(self, x: Hidden, view: View, seeds: Seeds | None) -> Hidden:
-        settings = self.settings
         source = x if view.memory is None else view.memory
-        query, key, value = (
-            self._heads(self.query(x)),
-            self._heads(self.key(source)),
-            self._heads(self.value(source)),
-        )
-        if self.query_norm is not None and self.key_norm is not None:
-            query, key = self.query_norm(query), self.key_norm(key)
-        if view.rotate is not None:
-            query, key = view.rotate(query), view.rotate(key)
-        mixed = attend(
+        return self.merge(self.mix(self.queries(x, view), *self.keys_and_values(source, view), view, seeds))
+
+    def queries(self, x: Hidden, view: View) -> Heads:
+        return _placed(self.split(self.query(x)), self.query_norm, view)
+
+    def keys_and_values(self, source: Hidden, view: View) -> tuple[Heads, Heads]:
+        return _placed(self.split(self.key(source)), self.key_norm, view), self.split(self.value(source))
+
+    def mix(self, query: Heads, key: Heads, value: Heads, view: View, seeds: Seeds | None) -> Heads:
+        """Each query's blend of the values. Most patterns replace only this."""
+        settings = self.settings
+        return attend(
             query,
             key,
             value,
@@ -69,8 +71,32 @@ class Attention(nnx.Module):
             seeds=seeds,
             backend=settings.attention_backend,
         )
-        return checkpoint_name(self.output(mixed.reshape(*x.shape[:2], -1)), "attention_output")
 
-    def _heads(self, projected: Float[Array, "batch length inner"]) -> Heads:
+    def split(self, projected: Float[Array, "batch length inner"]) -> Heads:
         heads = projected.reshape(*projected.shape[:2], -1, self.settings.head_width)
         return checkpoint_name(constrain(heads, "batch", "length", "heads", None), "qkv")
+
+    def merge(self, mixed: Heads) -> Hidden:
+        return checkpoint_name(self.output(mixed.reshape(*mixed.shape[:2], -1)), "attention_output")
+
+    @classmethod
+    def flops(
+        cls, settings: ModelSettings, queries: int, keys: int, *, causal: bool, window: int | None
+    ) -> float:
+        """For one row. A multiply-add counts as 2."""
+        inner, kv_inner = settings.num_heads * settings.head_width, settings.kv_heads * settings.head_width
+        projections = 4 * settings.d_model * (queries * inner + keys * kv_inner)
+        return projections + cls.mixing_flops(settings, queries, keys, causal=causal, window=window)
+
+    @classmethod
+    def mixing_flops(
+        cls, settings: ModelSettings, queries: int, keys: int, *, causal: bool, window: int | None
+    ) -> float:
+        hidden_corner = max(keys - (window or keys), 0) ** 2
+        visible_pairs = (queries * keys - hidden_corner) / (2 if causal else 1)
+        return 4 * visible_pairs * settings.num_heads * settings.head_width
+
+
+def _placed(heads: Heads, norm: Norm | None, view: View) -> Heads:
+    heads = heads if norm is None else norm(heads)
+    return heads if view.rotate is None else view.rotate(heads)

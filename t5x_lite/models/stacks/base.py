@@ -6,15 +6,18 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
+from jaxtyping import Array, Float
 
 from t5x_lite.kernels.attention.mask import Mask
-from t5x_lite.kernels.dropout import Seeds, dropout
-from t5x_lite.models.attention import View
-from t5x_lite.models.block import Block, branch
+from t5x_lite.kernels.dropout import Seeds, branch, dropout
+from t5x_lite.models.attention.base import View
+from t5x_lite.models.blocks import BLOCKS
+from t5x_lite.models.blocks.base import Block
 from t5x_lite.models.depth import run_layers
 from t5x_lite.models.inputs import Inputs
 from t5x_lite.models.layers import Embedding, Hidden, Linear, Norm
 from t5x_lite.models.positions import POSITIONS
+from t5x_lite.models.positions.base import PositionIds
 from t5x_lite.models.scales import embedding_std
 from t5x_lite.models.settings import ModelSettings
 from t5x_lite.models.weights import stacked
@@ -41,42 +44,72 @@ class Stack(nnx.Module):
             if settings.embedding_dim is None
             else Linear(settings, (narrow, width), (None, "embed"), bias=True)
         )
-        self.layers = stacked(Block(settings, cross=cross), 1 if settings.share_layers else depth)
+        self.layers = stacked(
+            BLOCKS.find(settings.block)(settings, cross=cross), 1 if settings.share_layers else depth
+        )
         self.final_norm = None if settings.norm_place == "post" else Norm(settings, width)
 
     def __call__(
         self, x: Hidden, inputs: Inputs, seeds: Seeds | None, encoded: Encoded | None = None
     ) -> Hidden:
-        settings, length = self.settings, x.shape[1]
-        positions = inputs.positions()
-        x = self._finish_embeddings(self.positions.embed(x, positions), inputs, branch(seeds, 0))
-        view = View(
+        x = self.enter(x, inputs, inputs.positions(), seeds)
+        return self.leave(self.transform(x, inputs, seeds, encoded)[0], seeds)
+
+    def transform(
+        self, x: Hidden, inputs: Inputs, seeds: Seeds | None, encoded: Encoded | None, *, keep: bool = False
+    ) -> tuple[Hidden, Float[Array, "layers batch length embed"] | None]:
+        """Through all the layers. With `keep`, each one's output is returned too."""
+        view, cross_view = self.view(inputs), self.cross_view(inputs, encoded)
+
+        def apply(
+            layer: Block, x: Hidden, index: jax.Array, window: int | None
+        ) -> tuple[Hidden, Hidden | None]:
+            banded = replace(view, mask=replace(view.mask, window=window))
+            x = layer(x, banded, cross_view, branch(seeds, 2 + index))
+            return x, x if keep else None
+
+        return run_layers(apply, self.layers, x, self.depth, self.settings)
+
+    def view(self, inputs: Inputs) -> View:
+        length = inputs.ids.shape[1]
+        return View(
             replace(_mask(inputs, inputs), causal=self.causal, prefix=inputs.prefix),
-            rotate=self.positions.rotation(positions),
+            rotate=self.positions.rotation(inputs.positions()),
             bias=self.positions.bias(np.arange(1 - length, length)),
             learned_bias=self.positions.learned_bias,
         )
-        cross_view = None if encoded is None else View(_mask(inputs, encoded.inputs), memory=encoded.hidden)
 
-        def apply(layer: Block, x: Hidden, index: jax.Array, window: int | None) -> Hidden:
-            banded = replace(view, mask=replace(view.mask, window=window))
-            return layer(x, banded, cross_view, branch(seeds, 2 + index))
+    def cross_view(self, inputs: Inputs, encoded: Encoded | None) -> View | None:
+        return None if encoded is None else View(_mask(inputs, encoded.inputs), memory=encoded.hidden)
 
-        x = run_layers(apply, self.layers, x, self.depth, settings)
+    def leave(self, x: Hidden, seeds: Seeds | None) -> Hidden:
         if self.final_norm is not None:
             x = self.final_norm(x)
-        return dropout(x, settings.dropout, branch(seeds, 1)) if settings.output_dropout else x
+        return dropout(x, self.settings.dropout, branch(seeds, 1)) if self.settings.output_dropout else x
 
-    def _finish_embeddings(self, x: Hidden, inputs: Inputs, seeds: Seeds | None) -> Hidden:
+    def enter(self, x: Hidden, inputs: Inputs, positions: PositionIds, seeds: Seeds | None) -> Hidden:
+        """From token embeddings to the first layer's input."""
+        x = self.positions.embed(x, positions)
         if self.token_types is not None:
             types = jnp.zeros((1, 1), jnp.int32) if inputs.types is None else inputs.types
             x = x + self.token_types(types, x.dtype)
         if self.embedding_norm is not None:
             x = self.embedding_norm(x)
-        x = dropout(x, self.settings.dropout, seeds)
+        x = dropout(x, self.settings.dropout, branch(seeds, 0))
         if self.embedding_projection is not None:
             x = self.embedding_projection(x)
         return constrain(x, "batch", "length", "embed")
+
+    @classmethod
+    def flops(
+        cls, settings: ModelSettings, depth: int, length: int, *, causal: bool, encoded: int = 0
+    ) -> float:
+        """For one row."""
+        block = BLOCKS.find(settings.block)
+        return 2 * length * (settings.embedding_dim or 0) * settings.d_model + sum(
+            block.flops(settings, length, causal=causal, window=settings.window_of(layer), encoded=encoded)
+            for layer in range(depth)
+        )
 
 
 def _mask(queries: Inputs, keys: Inputs) -> Mask:

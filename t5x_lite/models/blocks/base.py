@@ -2,11 +2,11 @@
 
 from collections.abc import Callable
 
-import jax
 from flax import nnx
 
-from t5x_lite.kernels.dropout import Seeds, dropout, fold
-from t5x_lite.models.attention import Attention, View
+from t5x_lite.kernels.dropout import Seeds, branch, dropout
+from t5x_lite.models.attention import ATTENTIONS
+from t5x_lite.models.attention.base import Attention, View
 from t5x_lite.models.layers import MLP, Hidden, Norm
 from t5x_lite.models.settings import ModelSettings
 from t5x_lite.parallel.sharding import constrain
@@ -14,16 +14,11 @@ from t5x_lite.parallel.sharding import constrain
 Sublayer = Callable[[Hidden, Seeds | None], Hidden]
 
 
-def branch(seeds: Seeds | None, index: int | jax.Array) -> Seeds | None:
-    """The dropout seeds of one part of a network. None, as in evaluation, stays None."""
-    return None if seeds is None else fold(seeds, index)
-
-
 class Block(nnx.Module):
     def __init__(self, settings: ModelSettings, *, cross: bool) -> None:
         self.settings = settings
         own_norms = settings.norm_place != "parallel"
-        self.attention = Attention(settings)
+        self.attention = ATTENTIONS.find(settings.attention)(settings)
         self.attention_norm = Norm(settings, settings.d_model)
         self.cross_attention = Attention(settings) if cross else None
         self.cross_attention_norm = Norm(settings, settings.d_model) if cross and own_norms else None
@@ -47,3 +42,18 @@ class Block(nnx.Module):
             x = x + dropout(update, self.settings.dropout, branch(seeds, 2 * index + 1))
             x = constrain(norm(x) if post_norm and norm is not None else x, "batch", "length", "embed")
         return x
+
+    @classmethod
+    def flops(
+        cls, settings: ModelSettings, length: int, *, causal: bool, window: int | None, encoded: int = 0
+    ) -> float:
+        """For one row. `encoded` is the length of the encoder's output, where there is cross-attention."""
+        own = ATTENTIONS.find(settings.attention).flops(
+            settings, length, length, causal=causal, window=window
+        )
+        cross = Attention.flops(settings, length, encoded, causal=False, window=None) if encoded else 0
+        return (
+            own
+            + cross
+            + 2 * length * settings.d_model * settings.mlp_width * (3 if settings.gated_mlp else 2)
+        )

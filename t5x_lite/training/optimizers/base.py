@@ -24,6 +24,9 @@ class Optimizer(ABC):
         "cosine", "What follows the warm-up. `stable_decay` holds the peak, then falls linearly."
     )
     warmup_steps: int = key(100, "Steps of linear rise to the peak.", ge=0)
+    warmup_share: float | None = key(
+        None, "The rise as a share of the run. It replaces `warmup_steps`.", ge=0, lt=1
+    )
     warmup_from: float = key(0.0, "Share of the peak that the rise starts at. T5 starts at 1.", ge=0, le=1)
     decay_to: float = key(0.0, "Share of the peak that linear, cosine and stable_decay end at.", ge=0, le=1)
     decay_share: float = key(0.2, "Share of the run in which stable_decay falls.", gt=0, le=1)
@@ -40,17 +43,20 @@ class Optimizer(ABC):
 
     @property
     def depends_on_run_length(self) -> bool:
-        return self.schedule not in ("inverse_sqrt", "constant")
+        return self.schedule not in ("inverse_sqrt", "constant") or bool(self.warmup_share)
+
+    def warmup(self, total: int) -> int:
+        return self.warmup_steps if self.warmup_share is None else round(self.warmup_share * total)
 
     def decay_start(self, total: int) -> int:
         """How many of `total` steps are taken before the rate begins to fall."""
         if self.schedule == "stable_decay":
-            return max(self.warmup_steps, round(total * (1 - self.decay_share)))
-        return self.warmup_steps
+            return max(self.warmup(total), round(total * (1 - self.decay_share)))
+        return self.warmup(total)
 
     def rate(self, done: jax.Array, total: int) -> jax.Array:
         """The learning rate after `done` of `total` steps. Neither the first step nor the last is wasted at 0."""
-        warmup = max(self.warmup_steps, 1)
+        warmup = max(self.warmup(total), 1)
         rise = self.warmup_from + (1 - self.warmup_from) * jnp.minimum((done + 1) / warmup, 1)
         if self.schedule == "inverse_sqrt":
             return self.learning_rate * rise * jax.lax.rsqrt(jnp.maximum((done + 1) / warmup, 1))

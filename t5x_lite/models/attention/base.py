@@ -1,20 +1,37 @@
 """Multi-head attention: the projections around the attention kernel."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from typing import ClassVar, Literal
 
 from flax import nnx
 from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array, Float
 
+from t5x_lite.errors import InputError
+from t5x_lite.kernels.attention.case import Case
+from t5x_lite.kernels.attention.choice import choose
 from t5x_lite.kernels.attention.interface import attend
 from t5x_lite.kernels.attention.mask import Mask
 from t5x_lite.kernels.dropout import Seeds
 from t5x_lite.models.layers import Hidden, Linear, Norm
-from t5x_lite.models.positions.base import Heads
+from t5x_lite.models.load import Held, Load
+from t5x_lite.models.positions import POSITIONS
+from t5x_lite.models.positions.base import Heads, Positions
 from t5x_lite.models.scales import multiplied, query_multiplier
 from t5x_lite.models.settings import ModelSettings
 from t5x_lite.parallel.sharding import constrain
+
+Demand = Literal["causality", "bias", "dropout", "packing", "prefix"]
+
+# How a refusal names each, and the mend.
+_REFUSALS: dict[Demand, tuple[str, str]] = {
+    "causality": ("a decoder", "Use an encoder or an encoder-decoder, or model.attention=banded."),
+    "bias": ("positions that bias the logits", "Set model.positions to learned, sinusoidal or rotary."),
+    "dropout": ("dropout on attention", "Set model.attention_dropout=0."),
+    "packing": ("rows of packed documents", "Set objective.document_boundaries=false."),
+    "prefix": ("a prefix whose tokens see each other", "Use causal_lm, or an encoder-decoder."),
+}
 
 
 @dataclass(frozen=True)
@@ -30,7 +47,15 @@ class View:
 
 
 class Attention(nnx.Module):
+    lacks: ClassVar[Mapping[Demand, str]] = {}  # what the pattern cannot serve, and why
+
     def __init__(self, settings: ModelSettings) -> None:
+        self.refuse(
+            settings,
+            causality=settings.layout == "decoder",
+            bias=POSITIONS.find(settings.positions).bias is not Positions.bias,
+            dropout=settings.attention_dropout_rate > 0,
+        )
         self.settings = settings
         width, dim, bias = settings.d_model, settings.head_width, settings.attention_biases
         inner, kv_inner = settings.num_heads * dim, settings.kv_heads * dim
@@ -80,6 +105,25 @@ class Attention(nnx.Module):
         return checkpoint_name(self.output(mixed.reshape(*mixed.shape[:2], -1)), "attention_output")
 
     @classmethod
+    def in_layer(cls, *, cross: bool) -> type["Attention"]:
+        """A layer's self-attention. A pattern that must look both ways is the encoder's alone, as in LED."""
+        return Attention if cross and "causality" in cls.lacks else cls
+
+    @classmethod
+    def check_rows(cls, settings: ModelSettings, length: int, *, packed: bool, prefix: bool) -> None:
+        """Refuses rows that the pattern cannot read. It is asked before any data is."""
+        cls.refuse(settings, packing=packed, prefix=prefix)
+
+    @classmethod
+    def refuse(cls, settings: ModelSettings, **demands: bool) -> None:
+        for demand, reason in cls.lacks.items():
+            if demands.get(demand):
+                what, mend = _REFUSALS[demand]
+                raise InputError(
+                    f"model.attention={settings.attention} cannot serve {what}: {reason}. {mend}"
+                )
+
+    @classmethod
     def flops(
         cls, settings: ModelSettings, queries: int, keys: int, *, causal: bool, window: int | None
     ) -> float:
@@ -95,6 +139,42 @@ class Attention(nnx.Module):
         hidden_corner = max(keys - (window or keys), 0) ** 2
         visible_pairs = (queries * keys - hidden_corner) / (2 if causal else 1)
         return 4 * visible_pairs * settings.num_heads * settings.head_width
+
+    @classmethod
+    def held(cls, load: Load, *, cross: bool = False) -> Held:
+        """Its activations, and those of the norm before it."""
+        if cross:
+            load = replace(load, causal=False, biased=False, prefix=False)
+        keys = load.encoded if cross else load.length
+        return {
+            "qkv": load.inner + 2 * load.per_key * keys,
+            "attention_output": load.stream,
+            "matmul_inputs": load.stream,
+            "cheap": load.norm,
+            **cls.mixing_held(load, keys),
+        }
+
+    @classmethod
+    def mixing_held(cls, load: Load, keys: int) -> Held:
+        settings = load.settings
+        case = Case(
+            platform=load.platform,
+            dtype=settings.dtype,
+            batch=1,
+            heads=settings.num_heads,
+            key_heads=settings.kv_heads,
+            queries=load.length,
+            keys=keys,
+            head_dim=settings.head_width,
+            scale=1.0,
+            causal=load.causal,
+            prefix=load.prefix,
+            bias="learned" if load.biased else "none",
+            dropout_rate=settings.attention_dropout_rate,
+        )
+        if choose(case, settings.attention_backend)[0] != "plain":
+            return {"attention": load.inner}
+        return {"mixing": load.inner + (4 + load.number) * load.length * keys * load.heads}
 
 
 def _placed(heads: Heads, norm: Norm | None, view: View) -> Heads:

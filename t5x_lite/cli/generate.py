@@ -1,0 +1,89 @@
+"""Write text with a decoder or an encoder-decoder."""
+
+import argparse
+import dataclasses
+import json
+
+from t5x_lite.cli import options
+from t5x_lite.cli.hosts import add_hosts, joined
+from t5x_lite.errors import InputError
+from t5x_lite.inference.search import Search
+from t5x_lite.training.host_memory import keep_freed_memory
+
+# The fields of `Search` that have flags, and how the help names their values.
+_GROUPS = {
+    "length and repeats": {
+        "max_new_tokens": "N",
+        "min_new_tokens": "N",
+        "no_repeat_ngram": "N",
+        "repetition_penalty": "X",
+    },
+    "sampling": {"temperature": "T", "top_k": "K", "top_p": "P", "samples": "N", "seed": "N"},
+    "beam search": {"beams": "N", "length_penalty": "X", "early_stopping": "WHEN"},
+}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    options.add_model(parser)
+    options.add_prompts(parser)
+    parser.add_argument(
+        "--batch-size", type=options.whole_number, default=8, metavar="N", help="prompts at a time (8)"
+    )
+    options.add_config(parser)
+    options.add_json(parser)
+    fields = {field.name: field for field in dataclasses.fields(Search)}
+    for title, flags in _GROUPS.items():
+        group = parser.add_argument_group(title)
+        for name, metavar in flags.items():
+            default, doc = fields[name].default, fields[name].metadata["doc"]
+            group.add_argument(
+                "--" + name.replace("_", "-"),
+                metavar=metavar,
+                help=doc[0].lower() + doc[1:-1] + (f" ({default})" if default else ""),
+                **({"nargs": "?", "const": "true"} if name == "early_stopping" else {}),  # type: ignore[arg-type]
+            )
+    add_hosts(parser)
+
+
+def run(arguments: argparse.Namespace) -> None:
+    keep_freed_memory()
+    from t5x_lite.config.layers import Typed
+    from t5x_lite.config.validate import build
+
+    given = {name: getattr(arguments, name) for flags in _GROUPS.values() for name in flags}
+    asked = {name: Typed(value) for name, value in given.items() if value is not None}
+    search, prompts = build(Search, asked), options.read_prompts(arguments)  # before the model is read
+
+    import jax
+
+    from t5x_lite.inference.generate import Generator
+    from t5x_lite.parallel import hosts
+    from t5x_lite.training.compiler import is_out_of_memory
+    from t5x_lite.training.loading import load_model
+
+    with joined(arguments) as speaks:
+        if any(theirs != [prompts, repr(search)] for theirs in hosts.gather([prompts, repr(search)])):
+            raise InputError(
+                "The hosts were given different prompts or options. Give each the same --prompts FILE."
+            )
+        try:
+            # No name holds the model, so its stacked layers are freed once the generator has its own.
+            generator = Generator(
+                load_model(arguments.model, arguments.config, options.typed_overrides(arguments))[0],
+                batch_size=arguments.batch_size,
+            )
+            results = generator(prompts, **{name: getattr(search, name) for name in asked})
+        except jax.errors.JaxRuntimeError as error:
+            if not is_out_of_memory(error):
+                raise
+            raise InputError(
+                "Generating does not fit in memory. Lower --batch-size, --beams or --max-new-tokens, or split "
+                "the model with --config.mesh.tensor=N."
+            ) from error
+    if not speaks:
+        return
+    if arguments.json:
+        print(json.dumps(results, indent=2))
+    else:
+        texts = [generator.readable(result["prompt"], result["text"]) for result in results]
+        print(*texts, sep="\n---\n" if any("\n" in text for text in texts) else "\n")

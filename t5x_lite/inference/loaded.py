@@ -1,0 +1,37 @@
+"""A MODEL that is ready to run. `training.loading.load_model` opens one."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from jax.sharding import Mesh
+
+from t5x_lite.data.tokenizers.base import Tokenizer
+from t5x_lite.inference.batching import on_mesh
+from t5x_lite.inference.framing import Framing
+from t5x_lite.models.settings import ModelSettings
+from t5x_lite.models.weights import Arrays, Networks
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class LoadedModel:
+    reference: str  # as the user named it
+    settings: ModelSettings
+    tokenizer: Tokenizer
+    mesh: Mesh
+    networks: Networks
+    weights: Arrays = field(repr=False)
+    length: int  # `data.length`
+    framing: Framing = field(default_factory=Framing)
+    is_published: bool = False  # a Hugging Face model, whose files may say how it generates
+
+    @property
+    def context(self) -> int:
+        """The longest sequence that it was made for."""
+        return self.settings.max_positions or self.length
+
+    def compile(self, function: Callable[..., Any]) -> Callable[[Mapping[str, np.ndarray]], Any]:
+        """Jits `function(networks, batch)` on the mesh. Each of its results has a row for each of the batch's."""
+        run = on_mesh(lambda weights, batch: function(self.networks.bind(weights), batch), self.mesh)
+        return lambda batch: run(self.weights, batch)

@@ -1,0 +1,41 @@
+"""Reads prompts from a file: a line each, or a field of each record."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from t5x_lite.data.sources.document import Fault
+from t5x_lite.data.sources.fields import TEXT_NAMES, field_names, has_field, text_of
+from t5x_lite.data.sources.records import read_records
+from t5x_lite.data.sources.settings import ReadSettings
+from t5x_lite.data.surrogates import without_surrogates
+from t5x_lite.errors import InputError
+from t5x_lite.storage.paths import as_path
+
+
+def prompts_in(file: str, name: str | None = None) -> list[str]:
+    """Blank ones are left out. `name` is what messages call the file."""
+    path, name = as_path(file), name or file
+    if not path.is_file():
+        raise InputError(f"There is no file {name}. Give a prompt itself with --prompt.")
+    records = list(read_records(path, ReadSettings(text_unit="line"))) if path.stat().st_size else []
+    field = _prompt_field([record for _, record in records if isinstance(record, Mapping)], name)
+    prompts = []
+    for number, record in records:
+        if isinstance(text := text_of(record, field), Fault):
+            cause = text.problem.partition(". ")[0]  # its mend is a config key, which prompts do not have
+            raise InputError(f"{name}, line {number}: {cause}.")
+        if text.strip():
+            prompts.append(without_surrogates(text))
+    if not prompts:
+        raise InputError(f"There are no prompts in {name}.")
+    return prompts
+
+
+def _prompt_field(records: Sequence[Mapping[str, Any]], file: str) -> str:
+    names = field_names(records)
+    known = [name for name in ("prompt", *TEXT_NAMES) if any(has_field(record, name) for record in records)]
+    if not known and len(names) > 1:
+        raise InputError(
+            f"Which field of {file} holds the prompts? Rename one of {', '.join(names)} to prompt."
+        )
+    return next(iter(known + names), "prompt")

@@ -1,0 +1,60 @@
+"""What a Hugging Face model's files say about generating with it."""
+
+import logging
+from typing import Any
+
+import tokenizers
+
+from t5x_lite.data.downloads import fetch
+from t5x_lite.data.vocabulary import Vocabulary
+from t5x_lite.hub.tensor_files import read_json
+
+logger = logging.getLogger(__name__)
+
+# Their beams, sampling and greatest length are left out: those are the user's to choose.
+_OUR_NAMES = {
+    "min_new_tokens": "min_new_tokens",
+    "no_repeat_ngram_size": "no_repeat_ngram",
+    "repetition_penalty": "repetition_penalty",
+    "length_penalty": "length_penalty",
+    "early_stopping": "early_stopping",
+    "forced_bos_token_id": "first_token",
+    "forced_eos_token_id": "last_token",
+}
+_NOT_APPLIED = (
+    "min_length",
+    "bad_words_ids",
+    "suppress_tokens",
+    "begin_suppress_tokens",
+    "sequence_bias",
+    "encoder_no_repeat_ngram_size",
+    "exponential_decay_length_penalty",
+)
+
+
+def published_options(reference: str, *, has_encoder: bool) -> dict[str, Any]:
+    """Fields of `Search`, from generation_config.json or, in older models, config.json."""
+    file = fetch(reference, "generation_config.json") or fetch(reference, "config.json")
+    config = read_json(file) if file else {}
+    options = {ours: config[theirs] for theirs, ours in _OUR_NAMES.items() if config.get(theirs) is not None}
+    if not has_encoder:
+        options.pop("first_token", None)  # it applies only to a row of one token, and a prompt has more
+    elif isinstance(shortest := config.pop("min_length", None), int) and shortest > 1:
+        options.setdefault("min_new_tokens", shortest - 1)  # theirs counts the start token
+    if (ends := config.get("eos_token_id")) is not None:
+        options["ends"] = ends if isinstance(ends, list) else [ends]
+    if ignored := [name for name in _NOT_APPLIED if config.get(name)]:
+        logger.warning(f"These generation options of {reference} are not applied: {', '.join(ignored)}.")
+    return options
+
+
+def published_opening(reference: str, vocabulary: Vocabulary) -> tuple[int, ...]:
+    """What its tokenizer puts before a decoder's text: LLaMA's <s>, but nothing for GPT-2."""
+    if vocabulary.bos is None:
+        return ()
+    if file := fetch(reference, "tokenizer.json"):
+        opens = tokenizers.Tokenizer.from_file(str(file)).encode("").ids[:1] == [vocabulary.bos]
+    else:
+        file = fetch(reference, "tokenizer_config.json")
+        opens = (read_json(file) if file else {}).get("add_bos_token", vocabulary.bos != vocabulary.eos)
+    return (vocabulary.bos,) if opens else ()

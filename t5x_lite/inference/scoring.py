@@ -1,0 +1,77 @@
+"""How likely a model finds given tokens after a given context."""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh
+
+from t5x_lite.data.vocabulary import Vocabulary
+from t5x_lite.inference.batching import Ids, by_length, on_mesh, padded_rows
+from t5x_lite.inference.limits import last_position
+from t5x_lite.models.inputs import Inputs
+from t5x_lite.models.weights import Arrays, Networks
+
+_PLACES_AT_ONCE = 128  # in each row, so that the logits of a long one are never all held
+
+
+class Score(NamedTuple):
+    log_probability: float
+    is_greedy: bool  # each token was the likeliest in its place
+
+
+class Scorer:
+    """On several hosts, each gives all the pairs and gets all the scores. `prefix` is as for `Decoder`."""
+
+    def __init__(
+        self, networks: Networks, mesh: Mesh, vocabulary: Vocabulary, *, batch_size: int, prefix: bool = False
+    ) -> None:
+        self.settings = networks.bind(networks.weights)["model"].settings  # type: ignore[arg-type]
+        self._networks, self._vocabulary, self._batch_size = networks, vocabulary, batch_size
+        self._prefix = prefix
+        self._run = on_mesh(self._score, mesh)
+
+    def __call__(self, weights: Arrays, pairs: Sequence[tuple[Ids, Ids]]) -> list[Score]:
+        """Each pair is a context of one token or more, and what follows. Together they must fit the model."""
+        scores: dict[int, Score] = {}
+        for numbers in by_length([len(context) + len(target) for context, target in pairs], self._batch_size):
+            log_probabilities, are_greedy = self._run(weights, self._batch([pairs[n] for n in numbers]))
+            for row, number in enumerate(numbers):
+                count = len(pairs[number][1])
+                total = log_probabilities[row, :count].sum(dtype=np.float64)
+                scores[number] = Score(float(total), bool(are_greedy[row, :count].all()))
+        return [scores[number] for number in range(len(pairs))]
+
+    def _batch(self, pairs: Sequence[tuple[Ids, Ids]]) -> dict[str, np.ndarray]:
+        longest, has_encoder = last_position(self.settings), self.settings.layout == "encoder_decoder"
+        rows = [context if has_encoder else [*context, *target[:-1]] for context, target in pairs]
+        return {
+            "ids": padded_rows(rows, longest)[0],
+            "lengths": np.array([len(context) for context, _ in pairs], np.int32),
+            "targets": padded_rows([target for _, target in pairs], longest)[0],
+        }
+
+    def _score(self, weights: Arrays, batch: Mapping[str, jax.Array]) -> tuple[jax.Array, jax.Array]:
+        model = self._networks.bind(weights)["model"]
+        ids, lengths, targets = batch["ids"], batch["lengths"], batch["targets"]
+        if model.encoder is None:
+            hidden = model(Inputs(ids, prefix=lengths if self._prefix else None))
+            places = lengths[:, None] - 1 + jnp.arange(targets.shape[1])
+            hidden = jnp.take_along_axis(hidden, places[..., None], axis=1, mode="clip")
+        else:
+            start = getattr(self._vocabulary, self.settings.decoder_start)
+            hidden = model(Inputs(ids, lengths), Inputs(jnp.roll(targets, 1, axis=1).at[:, 0].set(start)))
+
+        def score(piece: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+            logits = model.head.logits(piece[0])
+            chosen = jnp.take_along_axis(logits, piece[1][..., None], axis=-1)[..., 0]
+            return chosen - jax.nn.logsumexp(logits, axis=-1), chosen >= logits.max(-1)
+
+        rows, count = targets.shape
+        size = max(size for size in range(1, _PLACES_AT_ONCE + 1) if count % size == 0)
+        pieces = jax.tree.map(
+            lambda x: x.reshape(rows, -1, size, *x.shape[2:]).swapaxes(0, 1), (hidden, targets)
+        )
+        return jax.tree.map(lambda x: x.swapaxes(0, 1).reshape(rows, count), jax.lax.map(score, pieces))

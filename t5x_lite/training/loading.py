@@ -1,0 +1,87 @@
+"""Opens a MODEL for inference, on a mesh that holds it."""
+
+import logging
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import jax
+
+from t5x_lite.checkpoints.checkpoint import Progress
+from t5x_lite.hub.hub_model import HubModel
+from t5x_lite.hub.opening import open_model
+from t5x_lite.hub.pretrained import Pretrained
+from t5x_lite.hub.run_model import RunModel
+from t5x_lite.inference.framing import Framing
+from t5x_lite.inference.loaded import LoadedModel
+from t5x_lite.inference.published import published_opening
+from t5x_lite.models.settings import ModelSettings
+from t5x_lite.parallel.mesh import MeshSettings, all_devices, divisors
+from t5x_lite.training.agreement import require_same_config
+from t5x_lite.training.compiler import use_compile_cache
+from t5x_lite.training.configure import config_for_model
+from t5x_lite.training.corpus import model_tokenizer
+from t5x_lite.training.experiment import Experiment
+from t5x_lite.training.program import Program
+from t5x_lite.training.start import pretrained_weights
+
+logger = logging.getLogger(__name__)
+
+# The rest of a device is for a second copy of the layers, the cache and the activations.
+_WEIGHTS_SHARE = 0.4
+
+
+def load_model(
+    reference: str, configs: Sequence[str] = (), overrides: Mapping[str, Any] | None = None
+) -> tuple[LoadedModel, Experiment]:
+    """The user's `configs` and `overrides` go over the model's own config."""
+    source = open_model(reference)
+    experiment = config_for_model(source, configs, overrides or {})
+    use_compile_cache()
+    require_same_config(experiment, checkpoint=source.step if isinstance(source, RunModel) else None)
+    tokenizer = model_tokenizer(source, experiment)
+    mesh = _mesh_settings(source, experiment).build()
+    program = Program(experiment, tokenizer.vocabulary, mesh, experiment.last_step(Progress()))
+    model = LoadedModel(
+        reference=reference,
+        settings=program.model,
+        tokenizer=tokenizer,
+        mesh=mesh,
+        networks=program.networks,
+        weights=pretrained_weights(source, program),
+        length=experiment.data.length,
+        framing=_framing(source, program),
+        is_published=isinstance(source, HubModel),
+    )
+    return model, program.experiment
+
+
+def mesh_to_hold(size: int, model: ModelSettings, devices: int, device_bytes: int) -> MeshSettings:
+    """Splits `size` bytes of weights in as few ways as will fit: by heads as far as they divide."""
+    fitting = (ways for ways in divisors(devices) if size / ways <= _WEIGHTS_SHARE * device_bytes)
+    ways = next(fitting, devices)
+    tensor = math.gcd(ways, model.num_heads, model.mlp_width)
+    return MeshSettings(fsdp=ways // tensor, tensor=tensor)
+
+
+def _mesh_settings(source: Pretrained, experiment: Experiment) -> MeshSettings:
+    devices = len(all_devices())
+    device_bytes = (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit")
+    if experiment.mesh != MeshSettings() or not device_bytes:  # a CPU's devices share one memory
+        return experiment.mesh
+    size = 4 * sum(map(math.prod, source.shapes.values()))
+    mesh = mesh_to_hold(size, experiment.model, devices, device_bytes)
+    if mesh != experiment.mesh:
+        logger.info(
+            f"The model is too large for one device: mesh.tensor={mesh.tensor}, mesh.fsdp={mesh.fsdp}."
+        )
+    return mesh
+
+
+def _framing(source: Pretrained, program: Program) -> Framing:
+    objective, setup = program.experiment.objective, program.setup
+    if isinstance(source, HubModel) and setup.model.layout == "decoder":
+        return Framing(opening=published_opening(source.reference, setup.vocabulary))
+    fillers = (part.framing(setup) for _, part in objective.components() if part.needs(setup).sentinels)
+    return replace(objective.framing(setup), for_blanks=next(fillers, None))

@@ -21,6 +21,7 @@ from t5x_lite.errors import InputError
 from t5x_lite.hub.families import FAMILIES
 from t5x_lite.hub.families.base import Family, Json
 from t5x_lite.hub.families.electra import GENERATOR, generator_name
+from t5x_lite.hub.families.tasks import TaskHead
 from t5x_lite.hub.hub_model import HubModel
 from t5x_lite.hub.links import EMBEDDING, HEAD, links
 from t5x_lite.hub.matching import Match, match
@@ -75,6 +76,8 @@ def export(
         logger.warning(
             "This decoder was trained to read its prompt both ways, and Transformers reads it one way."
         )
+    if main.match.caveat:
+        logger.warning(main.match.caveat)
     # config.json comes last: a folder that has it is complete.
     with local_folder(out, last="config.json") as local, _filled_whole(local) as draft:
         for subfolder, network in networks.items():
@@ -96,12 +99,15 @@ def export(
 def _networks(model: Pretrained, tokenizer: Tokenizer) -> dict[str, _Network]:
     """By the subfolder that each goes in."""
     shapes = model.shapes
+    head = TaskHead.of(model.config["objective"], shapes)
 
     def network(settings: ModelSettings, origin: Family | None, source_of: Callable[[str], str]) -> _Network:
-        candidates = links(origin, settings).keys() if origin else shapes.keys()
+        candidates = links(origin, settings, head).keys() if origin else shapes.keys()
         sources = {name: source_of(name) for name in candidates if source_of(name) in shapes}
-        found = match(settings, sources, tokenizer, length=model.config["data"]["length"], origin=origin)
-        if settings.tie_embeddings:
+        found = match(
+            settings, sources, tokenizer, length=model.config["data"]["length"], origin=origin, head=head
+        )
+        if settings.tie_embeddings and head is None:
             sources[HEAD] = EMBEDDING
         return _Network(settings, found, {name: sources[name] for name in found.links if name in sources})
 
@@ -123,6 +129,7 @@ def _networks(model: Pretrained, tokenizer: Tokenizer) -> dict[str, _Network]:
 def _lacking(network: _Network) -> list[str]:
     """An encoder without a head is whole as it is: it goes out as a class that has none."""
     is_headless = network.settings.layout == "encoder" and "model.head.bias" not in network.sources
+    is_headless |= network.match.head is not None
     absent = [
         name for name in network.match.links if name.startswith("model.") and name not in network.sources
     ]
@@ -151,7 +158,7 @@ def _wrap(settings: ModelSettings, objectives: set[str], tokenizer: Tokenizer) -
 def _write_configs(folder: Path, found: Match, dtype: str) -> None:
     # Transformers renamed the key in 4.56.
     configs = {"config.json": found.config | {"dtype": dtype, "torch_dtype": dtype}}
-    if found.settings.layout != "encoder":
+    if found.settings.layout != "encoder" and found.head is None:
         ids = {name: value for name, value in found.config.items() if name.endswith("_token_id")}
         if ids["bos_token_id"] is None:  # then the end of one document opened the next
             ids["bos_token_id"] = ids["eos_token_id"]

@@ -8,7 +8,7 @@ import numpy as np
 from t5x_lite.config.validate import identity, to_tree
 from t5x_lite.data.downloads import fetch
 from t5x_lite.errors import InputError
-from t5x_lite.hub.families.base import called_for
+from t5x_lite.hub.families.base import Json, called_for
 from t5x_lite.hub.families.electra import GENERATOR, generator_name
 from t5x_lite.hub.pretrained import Pretrained
 from t5x_lite.hub.published import Published, open_published
@@ -26,7 +26,8 @@ class HubModel(Pretrained):
         self.reference = self.tokenizer_path = reference
         self.family = model.family
         self._tensors = model.unused | model.weights
-        objective: dict[str, str | float] = {"name": called_for(self.family.objectives, model.weights)}
+        suggested = {"name": called_for(self.family.objectives, model.weights)}
+        objective: Json = model.head.objective if model.head else suggested
         if "detector.output.kernel" in model.weights and fetch(reference, f"{GENERATOR}/config.json"):
             generator = open_published(reference, f"{GENERATOR}/")
             objective["generator_size"] = _generator_size(model, generator, reference)

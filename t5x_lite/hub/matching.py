@@ -1,6 +1,6 @@
 """Finds the Transformers class that computes just what a model does, or the options in the way."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
 from t5x_lite.config.validate import identity, to_tree
@@ -8,12 +8,39 @@ from t5x_lite.data.tokenizers.base import Tokenizer
 from t5x_lite.errors import InputError
 from t5x_lite.hub.families import FAMILIES
 from t5x_lite.hub.families.base import Family, Json, called_for
+from t5x_lite.hub.families.tasks import TaskHead
 from t5x_lite.hub.links import Link, links
 from t5x_lite.models.settings import TRAINING_KEYS, ModelSettings
 
 # An export can shift the table of positions, leave out a pooler, and start a decoder on any id.
 _NEVER_IN_THE_WAY = TRAINING_KEYS | {"position_offset", "pooler", "decoder_start", "vocab_multiple"}
-_OF_THE_HEAD = {"tie_embeddings", "scale_output", "output_transform", "output_bias"}
+_OF_THE_HEAD = {"tie_embeddings", "scale_output", "output_transform", "output_bias", "wide_output"}
+
+# Keys that have an effect only while another key, which picks a part, has one of these values.
+ONLY_WITH = {
+    "num_decoder_layers": ("layout", {"encoder_decoder"}),
+    "max_positions": ("positions", {"learned"}),
+    **dict.fromkeys(("relative_buckets", "relative_max_distance"), ("positions", {"relative"})),
+    **dict.fromkeys(
+        ("rotary_base", "rotary_fraction", "rotary_interleaved", "rotary_interpolation"),
+        ("positions", {"rotary"}),
+    ),
+    "window": ("attention", {"banded", "dilated", "longformer"}),
+    "full_attention_every": ("attention", {"banded"}),
+    **dict.fromkeys(("dilation", "dilated_heads"), ("attention", {"dilated"})),
+    "global_tokens": ("attention", {"longformer"}),
+    **dict.fromkeys(("sparse_block", "random_blocks"), ("attention", {"bigbird"})),
+    "projected_keys": ("attention", {"linformer"}),
+    **dict.fromkeys(("random_features", "redraw_features"), ("attention", {"performer"})),
+    **dict.fromkeys(("segment_length", "memory_length"), ("attention", {"transformer_xl"})),
+    **dict.fromkeys(
+        ("distance_span", "distance_buckets", "distance_norm", "distance_projections", "key_biases"),
+        ("attention", {"disentangled"}),
+    ),
+    "groups": ("block", {"grouped"}),
+    **dict.fromkeys(("bottleneck_dim", "bottleneck_values", "stacked_mlps"), ("block", {"bottleneck"})),
+    **dict.fromkeys(("pool_size", "pooled_layers"), ("stack", {"hourglass"})),
+}
 
 
 @dataclass(frozen=True)
@@ -22,10 +49,15 @@ class Match:
     config: Json  # the whole of `config.json`
     settings: ModelSettings  # as Transformers will read them from it
     links: dict[str, Link]
+    head: TaskHead | None
 
     @property
     def class_name(self) -> str:
         return str(self.config["architectures"][0])
+
+    @property
+    def caveat(self) -> str | None:
+        return self.family.caveat(self.settings, self.class_name)
 
 
 def match(
@@ -35,13 +67,13 @@ def match(
     *,
     length: int,
     origin: Family | None = None,
+    head: TaskHead | None = None,
 ) -> Match:
     """`length` is that of the training sequences. `origin` is the family to keep, where it still fits."""
     vocabulary = tokenizer.vocabulary
     token_ids = {f"{role}_token_id": getattr(vocabulary, role) for role in ("pad", "bos", "eos")}
-    keys = _spelled_out(to_tree(settings) | {"attention_dropout": settings.attention_dropout_rate})
-    keys["max_positions"] = max(settings.max_positions or 0, length)
-    has_head = "detector.output.kernel" not in weights
+    keys = _keys(settings, length)
+    predicts_tokens = head is None and "detector.output.kernel" not in weights
 
     matches, obstacles = [], {}
     for family in dict.fromkeys([origin, *FAMILIES.values()]):
@@ -49,14 +81,17 @@ def match(
             continue
         if family is not origin and not family.suits(settings, tokenizer):
             continue
-        config = family.write_config(keys, token_ids)
-        theirs = _spelled_out(to_tree(ModelSettings()) | family.read_config(config))
-        theirs |= {key: keys[key] for key in family.optional}
-        obstacles[family.title] = _differences(keys, theirs, has_head)
+        config, theirs = _nearest(family, keys, token_ids)
+        obstacles[family.title] = _differences(keys, theirs, predicts_tokens)
+        obstacles[family.title] += _head_differences(family, settings, head) if head else []
         if not obstacles[family.title]:
             target = ModelSettings(**theirs)
-            config = {"architectures": [called_for(family.classes, weights)], **config}
-            matches.append(Match(family, config, target, links(family, target)))
+            name = family.task_class_name(head.task) if head else called_for(family.classes, weights)
+            config = {"architectures": [name], **config}
+            if head:  # a decoder's classifier finds its last token by the padding's id
+                config |= head.options | {"pad_token_id": vocabulary.pad}
+                config |= {option: value for option, (value, _) in family.tasks[head.task].assumed.items()}
+            matches.append(Match(family, config, target, links(family, target, head), head))
     if not matches:
         title, nearest = min(obstacles.items(), key=lambda entry: len(entry[1]))
         raise InputError(
@@ -65,14 +100,51 @@ def match(
     return max(matches, key=lambda found: len(found.links.keys() & set(weights)))
 
 
+def families_with(settings: ModelSettings) -> Iterator[Family]:
+    """Those that have this network, whatever its head and its tokenizer."""
+    keys, token_ids = _keys(settings, 1), {"pad_token_id": 1, "bos_token_id": 0, "eos_token_id": 2}
+    for family in FAMILIES.values():
+        if family.fixed["layout"] == settings.layout:
+            _, theirs = _nearest(family, keys, token_ids)
+            if not _differences(keys, theirs, predicts_tokens=False):
+                yield family
+
+
 def export_outlook(
-    settings: ModelSettings, weights: Collection[str], tokenizer: Tokenizer, length: int
+    settings: ModelSettings,
+    weights: Collection[str],
+    tokenizer: Tokenizer,
+    length: int,
+    objective: Json | None = None,
 ) -> str:
     """For telling users before they train."""
     try:
-        return f"to Transformers as {match(settings, weights, tokenizer, length=length).class_name}"
+        found = match(settings, weights, tokenizer, length=length, head=TaskHead.of(objective or {}, weights))
     except InputError as error:
         return f"not possible: {error}"
+    return f"to Transformers as {found.class_name}"
+
+
+def _keys(settings: ModelSettings, length: int) -> Json:
+    keys = _spelled_out(to_tree(settings) | {"attention_dropout": settings.attention_dropout_rate})
+    return keys | {
+        "max_positions": max(settings.max_positions or 0, length),
+        "vocab_size": keys["vocab_size"] or 1,
+    }
+
+
+def _nearest(family: Family, keys: Json, token_ids: Json) -> tuple[Json, Json]:
+    """The family's nearest `config.json`, and our keys for what that describes."""
+    config = family.write_config(keys, token_ids)
+    theirs = _spelled_out(to_tree(ModelSettings()) | family.read_config(config))
+    return config, theirs | {key: keys[key] for key in (*family.optional, "pooler")}
+
+
+def _head_differences(family: Family, settings: ModelSettings, head: TaskHead) -> list[str]:
+    if (task := family.tasks.get(head.task)) is None:
+        return [f"objective.name={head.task}"]
+    is_same = head.activation in (None, task.activation or settings.activation)
+    return [] if is_same else [f"objective.head_activation={head.activation}"]
 
 
 def _spelled_out(keys: Json) -> Json:
@@ -87,8 +159,8 @@ def _spelled_out(keys: Json) -> Json:
     return keys | {name: value for name, value in implied.items() if keys[name] is None}
 
 
-def _differences(ours: Json, theirs: Json, has_head: bool) -> list[str]:
-    in_effect = _in_effect(ours) & _in_effect(theirs) - (set() if has_head else _OF_THE_HEAD)
+def _differences(ours: Json, theirs: Json, predicts_tokens: bool) -> list[str]:
+    in_effect = _in_effect(ours) & _in_effect(theirs) - (set() if predicts_tokens else _OF_THE_HEAD)
     if not theirs["tie_embeddings"]:  # a copy of the embedding serves as their head
         in_effect -= {"tie_embeddings"}
     if round(ours["head_dim"] * ours["rotary_fraction"]) == round(
@@ -101,13 +173,5 @@ def _differences(ours: Json, theirs: Json, has_head: bool) -> list[str]:
 
 def _in_effect(keys: Json) -> set[str]:
     """The keys that bear on this model's predictions."""
-    names = set(identity(ModelSettings())) - _NEVER_IN_THE_WAY
-    for scheme in {"relative", "rotary"} - {keys["positions"]}:
-        names -= {name for name in names if name.startswith(f"{scheme}_")}
-    if keys["positions"] != "learned":
-        names -= {"max_positions"}
-    if keys["attention"] == "full":
-        names -= {"window", "full_attention_every"}
-    if keys["layout"] != "encoder_decoder":
-        names -= {"num_decoder_layers"}
-    return names
+    idle = {name for name, (chooser, values) in ONLY_WITH.items() if keys[chooser] not in values}
+    return set(identity(ModelSettings())) - _NEVER_IN_THE_WAY - idle

@@ -11,6 +11,9 @@ from t5x_lite.hub.run_model import RunModel
 from t5x_lite.storage.paths import as_path, is_url
 
 _TASKS = {  # by the end of the class's name: the Auto class that loads it, and the hub's name for its task
+    "ForSequenceClassification": ("AutoModelForSequenceClassification", "text-classification"),
+    "ForTokenClassification": ("AutoModelForTokenClassification", "token-classification"),
+    "ForQuestionAnswering": ("AutoModelForQuestionAnswering", "question-answering"),
     "ForMaskedLM": ("AutoModelForMaskedLM", "fill-mask"),
     "ElectraForPreTraining": ("AutoModelForPreTraining", None),
     "ForPreTraining": ("AutoModelForMaskedLM", "fill-mask"),
@@ -36,6 +39,7 @@ def model_card(model: Pretrained, found: Match, *, name: str) -> str:
         "",
         *(f"- **{label}:** {_as_text(fact)}" for label, fact in _facts(model, found).items()),
         "",
+        *([found.caveat, ""] if found.caveat else []),
         "```python",
         f"from transformers import {auto_class}, AutoTokenizer",
         "",
@@ -55,6 +59,8 @@ def _facts(model: Pretrained, found: Match) -> dict[str, str]:
         "Shape": f"{settings.num_layers} layers of width {settings.d_model:,} with {settings.num_heads} heads",
         "Vocabulary": f"{settings.vocab_rows:,} rows",
     }
+    if found.head and found.head.labels:
+        facts["Labels"] = ", ".join(found.head.labels)
     if not isinstance(model, RunModel):
         return facts | {"Converted from": _public_name(model.reference)}
     facts |= {

@@ -12,7 +12,9 @@ from t5x_lite.errors import InputError
 from t5x_lite.hub.families import FAMILIES
 from t5x_lite.hub.families.base import Family, Json, unsupported
 from t5x_lite.hub.families.decoder_start import role_in_tokenizer
+from t5x_lite.hub.families.tasks import TaskHead
 from t5x_lite.hub.links import EMBEDDING, HEAD, Link, links
+from t5x_lite.hub.published_head import read_head
 from t5x_lite.hub.tensor_files import Index, Tensor, open_tensors, read_json
 from t5x_lite.models.settings import ModelSettings
 
@@ -29,6 +31,7 @@ class Published:
     settings: ModelSettings
     weights: dict[str, Tensor]  # by our names
     unused: dict[str, Tensor]  # by theirs
+    head: TaskHead | None
 
 
 def open_published(reference: str, folder: str = "") -> Published:
@@ -43,7 +46,9 @@ def open_published(reference: str, folder: str = "") -> Published:
         raise InputError(f"In the config.json of {reference}, {error}") from error
     except (TypeError, KeyError, AttributeError, ArithmeticError) as error:
         raise InputError(f"In {file}, an option is missing or has the wrong type: {error}.") from error
-    return _Contents(reference, family, open_tensors(reference, folder)).as_model(settings)
+    tensors = open_tensors(reference, folder)
+    head = read_head(reference, config, family, settings, tensors)
+    return _Contents(reference, family, tensors).as_model(settings, head)
 
 
 def _validated(keys: Json, family: Family) -> ModelSettings:
@@ -72,7 +77,11 @@ def _family_of(config: Json) -> Family:
         raise unsupported("auto_map", config["auto_map"], "the model needs its own code, which is never run")
     if (model_type := config.get("model_type")) is None:  # as in files from before 2020
         named = set(config.get("architectures") or ())
-        matches = (kind for kind, family in FAMILIES.items() if named & set(family.classes.values()))
+        matches = (
+            kind
+            for kind, family in FAMILIES.items()
+            if named & {*family.classes.values(), *map(family.task_class_name, family.tasks)}
+        )
         model_type = next(matches, "bert" if "type_vocab_size" in config else None)
     if model_type not in FAMILIES:
         raise unsupported("model_type", model_type, f"it should be one of {', '.join(sorted(FAMILIES))}")
@@ -83,10 +92,10 @@ class _Contents:
     def __init__(self, reference: str, family: Family, tensors: dict[str, Tensor]) -> None:
         self.reference, self.family, self.tensors = reference, family, tensors
 
-    def as_model(self, settings: ModelSettings) -> Published:
+    def as_model(self, settings: ModelSettings, task: TaskHead | None) -> Published:
         """Where `config.json` is silent or known to mislead, the tensors decide."""
         everything: Json = dict.fromkeys(self.family.optional, True) | {"tie_embeddings": False}
-        fullest = links(self.family, replace(settings, **everything))
+        fullest = links(self.family, replace(settings, **everything), task)
         held: Json = {key: self._is_nonzero(fullest[weight]) for key, weight in self.family.optional.items()}
         settings = replace(settings, **held)
         embedding, head = (self._stored(fullest[name]) for name in (EMBEDDING, HEAD))
@@ -96,7 +105,7 @@ class _Contents:
         weights = {}
         # An optional weight of zeros, such as BART's output bias, is accounted for by leaving it out.
         used = {name for weight in self.family.optional.values() for name in self._stored(fullest[weight])}
-        for name, link in links(self.family, settings).items():
+        for name, link in links(self.family, settings, task).items():
             if stored := self._stored(link):
                 weights[name] = self._joined(link, stored)
                 copies = filter(None, map(self._find, link.place.copies))
@@ -111,17 +120,19 @@ class _Contents:
             for name, tensor in self.tensors.items()
             if name not in used and not _NOT_WEIGHTS.search(name)
         }
-        return Published(self.family, settings, weights, unused)
+        return Published(self.family, settings, weights, unused, task)
 
     def _find(self, name: str) -> str | None:
         bare = name.removeprefix(self.family.prefix)
-        return name if name in self.tensors else bare if bare in self.tensors else None
+        # A class with a task's head may keep its base model under another prefix.
+        prefixes = ["", *(task.prefix for task in self.family.tasks.values() if task.prefix)]
+        return next(filter(self.tensors.__contains__, [name, *(prefix + bare for prefix in prefixes)]), None)
 
     def _stored(self, link: Link) -> list[str]:
         """The names that these files give a link's tensors, or none if they lack them all."""
         found = [self._find(name) for name in link.names]
         if not any(found):
-            return list(filter(None, map(self._find, link.place.copies)))[:1]
+            return list(filter(None, map(self._find, link.place.copies + link.place.aliases)))[:1]
         if None in found:
             raise InputError(
                 f"{self.reference} lacks {link.names[found.index(None)]}, which its other layers have. "

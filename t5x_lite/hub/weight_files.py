@@ -69,11 +69,13 @@ def _tensors(
     arrays: Mapping[str, np.ndarray], links: Mapping[str, Link], dtype: np.dtype
 ) -> dict[str, np.ndarray]:
     pieces: dict[str, list[np.ndarray]] = {}
+    joins = {}
     for name in sorted(arrays, key=lambda name: links[name].place.third or 0):
         for theirs, piece in links[name].split(arrays[name]).items():
             pieces.setdefault(theirs, []).append(piece)
+            joins[theirs] = links[name].join
     # safetensors writes an array's memory as it lies, so a transposed view has to be laid out anew.
     return {
-        name: np.ascontiguousarray(np.concatenate(parts, axis=-1) if len(parts) > 1 else parts[0], dtype)
+        name: np.ascontiguousarray(joins[name](parts) if len(parts) > 1 else parts[0], dtype)
         for name, parts in pieces.items()
     }

@@ -2,6 +2,7 @@
 
 from t5x_lite.hub.families import bert
 from t5x_lite.hub.families.base import Option, within
+from t5x_lite.hub.families.tasks import TOKEN_TASKS, TaskClass
 
 _LAYER = {
     "attention.query": "attention.query",
@@ -49,5 +50,6 @@ class Albert(bert.BertLike):
         **bert.output_layer("predictions"),
     }
     heads = {"sentence_head": "sop_classifier.classifier"}
+    tasks = TOKEN_TASKS | {"classify": TaskClass("classifier", "albert.pooler", "tanh")}
 
     objectives = {"sentence_head.kernel": "mlm_sop", "model.embedding.table": "mlm"}

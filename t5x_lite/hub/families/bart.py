@@ -2,6 +2,7 @@
 
 from t5x_lite.hub.families.base import Family, Json, Option, Place, warn_of_one_rate, within
 from t5x_lite.hub.families.decoder_start import read_decoder_start, write_decoder_start
+from t5x_lite.hub.families.tasks import two_layers
 
 _PROJECTIONS = {"query": "q_proj", "key": "k_proj", "value": "v_proj", "output": "out_proj"}
 
@@ -74,6 +75,7 @@ class Bart(Family):
         "head": "lm_head",
         "head.bias": Place("final_logits_bias", as_row=True),
     }
+    tasks = {"classify": two_layers("classification_head", "tanh")}
 
     objectives = {"model.embedding.table": "denoising"}
 

@@ -3,17 +3,19 @@
 import functools
 import json
 import logging
+import re
 from collections.abc import Container, Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
 from t5x_lite.data.tokenizers.base import Tokenizer
 from t5x_lite.errors import InputError
+from t5x_lite.hub.families.tasks import TaskClass, class_name
 from t5x_lite.models.settings import TRAINING_KEYS, ModelSettings
 
 Json = dict[str, Any]
 
-_warn_once = functools.cache(logging.getLogger(__name__).warning)  # a command may open its MODEL twice
+warn_once = functools.cache(logging.getLogger(__name__).warning)  # a command may open its MODEL twice
 
 ACTIVATIONS = {
     "gelu": "gelu",
@@ -59,7 +61,11 @@ class Place:
     name: str  # `{}` stands for the layer's number
     third: int | None = None  # of a matrix that holds queries, keys and values side by side
     as_row: bool = False  # a vector that is stored with shape [1, n]
+    as_convolution: bool = False  # a matrix that is stored with shape [out, in, 1]
+    transposed: bool = False  # a table that is stored with a column for each token
     copies: tuple[str, ...] = ()  # other names that files give the same tensor
+    aliases: tuple[str, ...] = ()  # names that it is read under too, but never written
+    heads: int | None = None  # with `third`: the matrix's rows hold the three for each head in turn
 
 
 WeightMap = Mapping[str, str | Place]
@@ -80,6 +86,7 @@ class Family:
 
     modules: ClassVar[WeightMap]  # by our name, less `model.`; a single weight may stand for a module
     heads: ClassVar[Mapping[str, str]] = {}  # the dense layers that objectives add
+    tasks: ClassVar[Mapping[str, TaskClass]] = {}  # its fine-tuned classes, by our objective
     inputs_first: ClassVar[bool] = False  # matrices are [in, out], like ours and unlike PyTorch's
 
     # Each objective to suggest, after a weight that calls for it. The last is taken when none does.
@@ -130,6 +137,17 @@ class Family:
     def weight_map(self, settings: ModelSettings) -> WeightMap:
         return self.modules
 
+    def tables(self, settings: ModelSettings) -> Mapping[str, str]:
+        """The tables that objectives add, by our whole name."""
+        return {}
+
+    def task_class_name(self, task: str) -> str:
+        return class_name(re.sub("(For.*|(LMHead)?Model)$", "", [*self.classes.values()][-1]), task)
+
+    def caveat(self, settings: ModelSettings, class_name: str) -> str | None:
+        """What a user of the export must know to get our results from it."""
+        return None
+
     def suits(self, settings: ModelSettings, tokenizer: Tokenizer) -> bool:
         """Whether to export as this family a model that did not come from it."""
         return True
@@ -147,7 +165,7 @@ def within(ours: str, theirs: str, modules: Mapping[str, str]) -> dict[str, str]
 
 def warn_of_one_rate(option: str, rate: float, leader: str, used: float) -> None:
     """Not worth a refusal: the weights predict the same at any rate of dropout."""
-    _warn_once(
+    warn_once(
         f"In config.json, {option}={rate} is not followed. That dropout has the rate of {leader}, {used}."
     )
 

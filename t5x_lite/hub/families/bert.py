@@ -1,6 +1,7 @@
 """BERT, and what its relatives take from it."""
 
 from t5x_lite.hub.families.base import Family, Json, Option, Place, within
+from t5x_lite.hub.families.tasks import TOKEN_TASKS, TaskClass
 
 ENCODER = {
     "layout": "encoder",
@@ -89,5 +90,6 @@ class Bert(BertLike):
         **output_layer("cls.predictions"),
     }
     heads = {"sentence_head": "cls.seq_relationship"}
+    tasks = TOKEN_TASKS | {"classify": TaskClass("classifier", "bert.pooler.dense", "tanh")}
 
     objectives = {"sentence_head.kernel": "mlm_nsp", "model.embedding.table": "mlm"}

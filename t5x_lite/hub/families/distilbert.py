@@ -2,6 +2,7 @@
 
 from t5x_lite.hub.families import bert
 from t5x_lite.hub.families.base import Family, Option, within
+from t5x_lite.hub.families.tasks import TOKEN_TASKS, TaskClass
 
 _LAYER = {
     "attention.query": "attention.q_lin",
@@ -44,5 +45,6 @@ class DistilBert(Family):
         "head.norm": "vocab_layer_norm",
         "head": "vocab_projector",
     }
+    tasks = TOKEN_TASKS | {"classify": TaskClass("classifier", "pre_classifier", "relu")}
 
     objectives = {"model.embedding.table": "mlm"}

@@ -2,6 +2,7 @@
 
 from t5x_lite.hub.families import bert
 from t5x_lite.hub.families.base import Json, Option
+from t5x_lite.hub.families.tasks import TOKEN_TASKS, two_layers
 
 GENERATOR = "generator"  # the network's name in a run, and its folder's in an export
 
@@ -37,6 +38,7 @@ class Electra(bert.BertLike):
         "detector.transform": "discriminator_predictions.dense",
         "detector.output": "discriminator_predictions.dense_prediction",
     }
+    tasks = TOKEN_TASKS | {"classify": two_layers("classifier", "gelu")}
 
     objectives = {"model.head.bias": "mlm", "detector.output.kernel": "replaced_token_detection"}
 

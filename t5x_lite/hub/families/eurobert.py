@@ -2,6 +2,7 @@
 
 from t5x_lite.hub.families.base import Option
 from t5x_lite.hub.families.llama import Llama
+from t5x_lite.hub.families.tasks import TaskClass
 
 
 class EuroBert(Llama):
@@ -22,5 +23,9 @@ class EuroBert(Llama):
     assumed = Llama.assumed | {"mlp_bias": False}  # it would give the output layer a bias as well
 
     modules = {ours.replace("decoder.", "encoder."): theirs for ours, theirs in Llama.modules.items()}
+    tasks = {
+        "classify": TaskClass("classifier", "dense", "gelu", assumed={"classifier_pooling": ("bos", "late")}),
+        "tag": TaskClass("classifier"),
+    }
 
     objectives = {"model.embedding.table": "mlm"}

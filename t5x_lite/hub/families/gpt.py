@@ -1,6 +1,7 @@
 """GPT-1 and GPT-2, which hold queries, keys and values in one matrix."""
 
 from t5x_lite.hub.families.base import Family, Json, Option, Place, within
+from t5x_lite.hub.families.tasks import TOKEN_TASKS, TaskClass
 
 OPTIONS = {
     "vocab_size": Option("vocab_size", 50257),
@@ -55,6 +56,7 @@ class GPT2(Family):
         "decoder.final_norm": "transformer.ln_f",
         "head": "lm_head",
     }
+    tasks = TOKEN_TASKS | {"classify": TaskClass("score")}
     inputs_first = True
 
     objectives = {"model.embedding.table": "causal_lm"}
@@ -80,6 +82,7 @@ class GPT1(Family):
         **_LAYERS,
         "head": "lm_head",
     }
+    tasks = {"classify": TaskClass("score")}
     inputs_first = True
 
     objectives = {"model.embedding.table": "causal_lm"}

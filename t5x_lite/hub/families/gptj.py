@@ -2,6 +2,7 @@
 
 from t5x_lite.hub.families import gpt
 from t5x_lite.hub.families.base import Family, Json, Option, within
+from t5x_lite.hub.families.tasks import TaskClass
 
 _LAYER = {
     "attention.query": "attn.q_proj",
@@ -49,6 +50,7 @@ class GPTJ(Family):
         "decoder.final_norm": "transformer.ln_f",
         "head": "lm_head",
     }
+    tasks = {"classify": TaskClass("score"), "extractive_qa": TaskClass("qa_outputs")}
 
     objectives = {"model.embedding.table": "causal_lm"}
 

@@ -1,6 +1,7 @@
 """LLaMA, and the many models that are published under its type."""
 
 from t5x_lite.hub.families.base import Family, Json, Option, unsupported, within
+from t5x_lite.hub.families.tasks import TaskClass
 
 _LAYER = {
     "attention.query": "self_attn.q_proj",
@@ -47,6 +48,11 @@ class Llama(Family):
         **within("decoder.layers", "model.layers.{}", _LAYER),
         "decoder.final_norm": "model.norm",
         "head": "lm_head",
+    }
+    tasks = {
+        "classify": TaskClass("score"),
+        "tag": TaskClass("score", assumed={"token_classification_bias": (True, True)}),
+        "extractive_qa": TaskClass("qa_outputs", prefix="transformer."),
     }
 
     objectives = {"model.embedding.table": "causal_lm"}

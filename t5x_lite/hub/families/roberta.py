@@ -3,6 +3,7 @@
 from t5x_lite.data.tokenizers.base import Tokenizer
 from t5x_lite.hub.families import bert
 from t5x_lite.hub.families.base import Json, Option
+from t5x_lite.hub.families.tasks import TOKEN_TASKS, two_layers
 from t5x_lite.models.settings import ModelSettings
 
 
@@ -24,6 +25,7 @@ class Roberta(bert.BertLike):
         "head.norm": "lm_head.layer_norm",
         **bert.output_layer("lm_head"),
     }
+    tasks = TOKEN_TASKS | {"classify": two_layers("classifier", "tanh")}
 
     objectives = {"model.embedding.table": "mlm"}
 

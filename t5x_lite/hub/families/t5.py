@@ -3,6 +3,7 @@
 from t5x_lite.data.tokenizers.base import Tokenizer
 from t5x_lite.hub.families.base import Family, Json, Option, Place, WeightMap, within
 from t5x_lite.hub.families.decoder_start import read_decoder_start, write_decoder_start
+from t5x_lite.hub.families.tasks import two_layers
 from t5x_lite.models.settings import ModelSettings
 
 _PROJECTIONS = {"query": "q", "key": "k", "value": "v", "output": "o"}
@@ -53,6 +54,8 @@ class T5(Family):
         "tie_word_embeddings": Option("tie_embeddings", True),
         "dropout_rate": Option("dropout", 0.1),
     }
+
+    tasks = {"classify": two_layers("classification_head", "tanh", prefix="transformer.")}
 
     objectives = {"model.embedding.table": "span_corruption"}
     # The paper's, for tuning.

@@ -1,0 +1,97 @@
+"""The heads of fine-tuned models: ours, and the classes of Transformers that hold them."""
+
+from collections.abc import Container, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+# By objective: the layer that gives its logits.
+OUTPUTS = {"classify": "class_head.output", "tag": "tag_head", "extractive_qa": "answer_head"}
+TRANSFORM = "class_head.transform"
+
+_CLASS_ENDINGS = {
+    "classify": "ForSequenceClassification",
+    "tag": "ForTokenClassification",
+    "extractive_qa": "ForQuestionAnswering",
+}
+
+
+@dataclass(frozen=True)
+class TaskHead:
+    """One model's head."""
+
+    task: str
+    labels: tuple[str, ...] = ()  # none for a regression, or for answers
+    activation: str | None = None  # after a classifier's first layer
+
+    @classmethod
+    def of(cls, objective: Mapping[str, Any], weights: Container[str]) -> "TaskHead | None":
+        """The weights say which head it is, so an objective that wraps or extends a task has one too."""
+        for task, output in OUTPUTS.items():
+            if f"{output}.kernel" in weights:
+                keys = next((keys for keys in _nested(objective) if "labels" in keys), objective)
+                labels = () if keys.get("regression") else tuple(keys.get("labels") or ())
+                return cls(task, labels, keys.get("head_activation"))
+        return None
+
+    @property
+    def width(self) -> int:
+        return 2 if self.task == "extractive_qa" else len(self.labels) or 1
+
+    @property
+    def objective(self) -> dict[str, Any]:
+        keys: dict[str, Any] = {"name": self.task} | ({"labels": list(self.labels)} if self.labels else {})
+        if self.task == "classify":
+            keys |= {"regression": not self.labels, "head_activation": self.activation}
+        return keys
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """Its part of a `config.json`."""
+        if self.task == "extractive_qa":
+            return {}
+        names = self.labels or ("score",)
+        options: dict[str, Any] = {
+            "id2label": {str(index): name for index, name in enumerate(names)},
+            "label2id": {name: index for index, name in enumerate(names)},
+        }
+        if self.task == "classify":
+            options["problem_type"] = "single_label_classification" if self.labels else "regression"
+        return options
+
+
+@dataclass(frozen=True)
+class TaskClass:
+    """Where one of Transformers' classes keeps its head."""
+
+    output: str
+    transform: str | None = None  # the dense layer before a classifier's output
+    activation: str | None = "none"  # after that layer. None stands for the MLP's.
+    prefix: str | None = None  # of the base model's tensors, if not the family's
+    # Options of `config.json` that bear on the head alone: the one value that we follow, and their default.
+    assumed: Mapping[str, tuple[Any, Any]] = field(default_factory=dict)
+
+
+TOKEN_TASKS = {"tag": TaskClass("classifier"), "extractive_qa": TaskClass("qa_outputs")}
+
+
+def two_layers(module: str, activation: str | None, prefix: str | None = None) -> TaskClass:
+    return TaskClass(f"{module}.out_proj", f"{module}.dense", activation, prefix)
+
+
+def class_name(stem: str, task: str) -> str:
+    return stem + _CLASS_ENDINGS[task]
+
+
+def task_of(config: Mapping[str, Any]) -> str | None:
+    """By the class that saved this `config.json`. The tensors of the three heads can look alike."""
+    saved_by = [str(name) for name in config.get("architectures") or ()]
+    endings = _CLASS_ENDINGS.items()
+    return next((task for task, ending in endings if any(name.endswith(ending) for name in saved_by)), None)
+
+
+def _nested(keys: Any) -> Iterator[Mapping[str, Any]]:
+    if isinstance(keys, Mapping):
+        yield keys
+        keys = list(keys.values())
+    for inner in keys if isinstance(keys, list | tuple) else ():
+        yield from _nested(inner)

@@ -1,0 +1,53 @@
+"""The task head of a model that Transformers saved, and the names of its labels."""
+
+import json
+from collections.abc import Mapping
+
+from t5x_lite.errors import InputError
+from t5x_lite.hub.families.base import Family, Json, warn_once
+from t5x_lite.hub.families.tasks import TaskHead, task_of
+from t5x_lite.hub.tensor_files import Tensor
+from t5x_lite.models.settings import ModelSettings
+
+
+def read_head(
+    reference: str, config: Json, family: Family, settings: ModelSettings, tensors: Mapping[str, Tensor]
+) -> TaskHead | None:
+    """A head that we cannot follow is left out with a warning, since the model under it is still of use."""
+    if (task := task_of(config)) is None:
+        return None
+    if obstacle := _obstacle(task, config, family, tensors):
+        warn_once(f"{reference} opens without its head: {obstacle}.")
+        return None
+    if task == "extractive_qa":
+        return TaskHead(task)
+    place = family.tasks[task]
+    labels = _labels(reference, config, tensors[f"{place.output}.weight"].shape[0])
+    if task == "tag":
+        return TaskHead(task, labels)
+    return TaskHead(task, labels if len(labels) > 1 else (), place.activation or settings.activation)
+
+
+def _obstacle(task: str, config: Json, family: Family, tensors: Mapping[str, Tensor]) -> str | None:
+    if (place := family.tasks.get(task)) is None:
+        return f"{task} is not supported on {family.title}"
+    if (output := tensors.get(f"{place.output}.weight")) is None:
+        return f"its files lack {place.output}.weight"
+    for name, (followed, default) in place.assumed.items():
+        if (value := config.get(name, default)) != followed:
+            return f"{name}={json.dumps(value)} is not supported, only {json.dumps(followed)} is"
+    problem = config.get("problem_type")
+    if task == "classify" and output.shape[0] > 1 and problem not in (None, "single_label_classification"):
+        return f"problem_type={json.dumps(problem)} with {output.shape[0]} outputs is not supported"
+    return None
+
+
+def _labels(reference: str, config: Json, count: int) -> tuple[str, ...]:
+    ids = [str(index) for index in range(count)]
+    names = config.get("id2label") or {index: f"LABEL_{index}" for index in ids}
+    if not isinstance(names, dict) or names.keys() != set(ids) or len(set(map(str, names.values()))) < count:
+        raise InputError(
+            f"In the config.json of {reference}, id2label should give each of the head's {count} outputs "
+            f"a name of its own, under the keys 0 to {count - 1}."
+        )
+    return tuple(str(names[index]) for index in ids)

@@ -24,12 +24,14 @@ ApplyLayer = Callable[[Block, Hidden, jax.Array, int | None], tuple[Hidden, Any]
 
 
 def run_layers(
-    apply: ApplyLayer, layers: Block, x: Hidden, depth: int, settings: ModelSettings
+    apply: ApplyLayer, layers: Block, x: Hidden, depth: int, settings: ModelSettings, first: int = 0
 ) -> tuple[Hidden, Any]:
-    """The last output, and the layers' notes, stacked."""
+    """Runs the layers from `first` up to `depth`. Gives the last output, and the layers' notes, stacked."""
+    if first == depth:
+        return x, None
     # Layers that differ in their band repeat with a period, so a scan runs over whole periods.
     period = (settings.attention == "banded" and settings.full_attention_every) or 1
-    scanned = depth - depth % period if settings.scan_layers else 0
+    scanned = depth - (depth - first) % period if settings.scan_layers else first
 
     def apply_at(place: int, layer: Block | None, x: Hidden, index: jax.Array) -> tuple[Hidden, Any]:
         def run(layer: Any, x: Hidden, index: jax.Array) -> tuple[Hidden, Any]:
@@ -42,9 +44,9 @@ def run_layers(
         return run(shared if layer is None else layer, x, index)
 
     def apply_period(x: Hidden, inputs: tuple[list[Block | None], jax.Array]) -> tuple[Hidden, Any]:
-        (group, first), notes = inputs, []
+        (group, start), notes = inputs, []
         for place, layer in enumerate(group):
-            x, note = apply_at(place, layer, x, first + place)
+            x, note = apply_at(first + place, layer, x, start + place)
             notes.append(note)
         return x, jax.tree.map(lambda *each: jnp.stack(each), *notes)
 
@@ -56,11 +58,12 @@ def run_layers(
         else jax.tree.map(lambda w: w.astype(x.dtype) if w.ndim > 2 else w, layers)
     )
     notes = []
-    if scanned:
-        groups = [jax.tree.map(itemgetter(slice(place, scanned, period)), own) for place in range(period)]
-        x, by_period = jax.lax.scan(apply_period, x, (groups, jnp.arange(0, scanned, period)))
+    if scanned > first:
+        slices = (slice(first + place, scanned, period) for place in range(period))
+        groups = [jax.tree.map(itemgetter(each), own) for each in slices]
+        x, by_period = jax.lax.scan(apply_period, x, (groups, jnp.arange(first, scanned, period)))
         notes.append(jax.tree.map(lambda each: jax.lax.collapse(each, 0, 2), by_period))
-    rest = jax.tree.map(lambda w: w[scanned:], own)
+    rest = jax.tree.map(lambda w: w[scanned:depth], own)
     for index, layer in enumerate(unstack(rest, depth - scanned), start=scanned):
         x, note = apply_at(index, layer, x, jnp.asarray(index))
         notes.append(jax.tree.map(itemgetter(None), note))

@@ -24,4 +24,5 @@ class Learned(Positions):
                 f"Sequences of {length} tokens are longer than model.max_positions={len(table)}. "
                 "Lower data.length, or raise that key."
             )
-        return x + lookup(table[:length], positions, x.dtype)
+        # A single token is one that is being generated, and may stand anywhere.
+        return x + lookup(table if length == 1 else table[:length], positions, x.dtype)

@@ -2,11 +2,13 @@
 
 from t5x_lite.config.registry import Registry
 from t5x_lite.models.stacks.base import Stack
+from t5x_lite.models.stacks.hourglass import Hourglass
 
 STACKS: Registry[Stack] = Registry(
     "stack",
     Stack,
     {
         "plain": Stack,
+        "hourglass": Hourglass,
     },
 )

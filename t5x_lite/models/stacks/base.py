@@ -10,14 +10,18 @@ from jaxtyping import Array, Float
 
 from t5x_lite.kernels.attention.mask import Mask
 from t5x_lite.kernels.dropout import Seeds, branch, dropout
+from t5x_lite.models.attention import ATTENTIONS
 from t5x_lite.models.attention.base import View
+from t5x_lite.models.attention.disentangled import Disentangled
 from t5x_lite.models.blocks import BLOCKS
 from t5x_lite.models.blocks.base import Block
 from t5x_lite.models.depth import run_layers
 from t5x_lite.models.inputs import Inputs
 from t5x_lite.models.layers import Embedding, Hidden, Linear, Norm
+from t5x_lite.models.load import Held, Load
 from t5x_lite.models.positions import POSITIONS
 from t5x_lite.models.positions.base import PositionIds
+from t5x_lite.models.positions.distances import Distances
 from t5x_lite.models.scales import embedding_std
 from t5x_lite.models.settings import ModelSettings
 from t5x_lite.models.weights import stacked
@@ -37,6 +41,8 @@ class Stack(nnx.Module):
         self.settings, self.depth, self.causal = settings, depth, causal
         narrow, width, types = settings.embedding_width, settings.d_model, settings.token_types
         self.positions = POSITIONS.find(settings.positions)(settings, causal=causal)
+        reads_distances = issubclass(ATTENTIONS.find(settings.attention), Disentangled)
+        self.distances = Distances(settings) if reads_distances else None
         self.token_types = Embedding(types, narrow, std=embedding_std(settings)) if types else None
         self.embedding_norm = Norm(settings, narrow) if settings.embedding_norm else None
         self.embedding_projection = (
@@ -59,6 +65,19 @@ class Stack(nnx.Module):
         self, x: Hidden, inputs: Inputs, seeds: Seeds | None, encoded: Encoded | None, *, keep: bool = False
     ) -> tuple[Hidden, Float[Array, "layers batch length embed"] | None]:
         """Through all the layers. With `keep`, each one's output is returned too."""
+        return self.run(range(self.depth), x, inputs, seeds, encoded, keep=keep)
+
+    def run(
+        self,
+        layers: range,
+        x: Hidden,
+        inputs: Inputs,
+        seeds: Seeds | None,
+        encoded: Encoded | None,
+        *,
+        keep: bool = False,
+    ) -> tuple[Hidden, Float[Array, "layers batch length embed"] | None]:
+        """Through some consecutive layers."""
         view, cross_view = self.view(inputs), self.cross_view(inputs, encoded)
 
         def apply(
@@ -68,15 +87,16 @@ class Stack(nnx.Module):
             x = layer(x, banded, cross_view, branch(seeds, 2 + index))
             return x, x if keep else None
 
-        return run_layers(apply, self.layers, x, self.depth, self.settings)
+        return run_layers(apply, self.layers, x, layers.stop, self.settings, layers.start)
 
     def view(self, inputs: Inputs) -> View:
-        length = inputs.ids.shape[1]
+        distances = np.arange(1 - inputs.ids.shape[1], inputs.ids.shape[1])
         return View(
             replace(_mask(inputs, inputs), causal=self.causal, prefix=inputs.prefix),
             rotate=self.positions.rotation(inputs.positions()),
-            bias=self.positions.bias(np.arange(1 - length, length)),
+            bias=self.positions.bias(distances),
             learned_bias=self.positions.learned_bias,
+            distances=None if self.distances is None else self.distances(distances),
         )
 
     def cross_view(self, inputs: Inputs, encoded: Encoded | None) -> View | None:
@@ -101,15 +121,27 @@ class Stack(nnx.Module):
         return constrain(x, "batch", "length", "embed")
 
     @classmethod
+    def lengths(cls, settings: ModelSettings, depth: int, length: int) -> list[int]:
+        """The length of the sequence that each layer runs on."""
+        return [length] * depth
+
+    @classmethod
     def flops(
         cls, settings: ModelSettings, depth: int, length: int, *, causal: bool, encoded: int = 0
     ) -> float:
         """For one row."""
         block = BLOCKS.find(settings.block)
         return 2 * length * (settings.embedding_dim or 0) * settings.d_model + sum(
-            block.flops(settings, length, causal=causal, window=settings.window_of(layer), encoded=encoded)
-            for layer in range(depth)
+            block.flops(settings, own, causal=causal, window=settings.window_of(layer), encoded=encoded)
+            for layer, own in enumerate(cls.lengths(settings, depth, length))
         )
+
+    @classmethod
+    def held(cls, load: Load, depth: int) -> list[Held]:
+        """The activations of each layer."""
+        block, lengths = BLOCKS.find(load.settings.block), cls.lengths(load.settings, depth, load.length)
+        by_length = {length: block.held(replace(load, length=length)) for length in set(lengths)}
+        return [by_length[length] for length in lengths]
 
 
 def _mask(queries: Inputs, keys: Inputs) -> Mask:

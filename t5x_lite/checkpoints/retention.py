@@ -1,7 +1,7 @@
 """Which checkpoints are kept."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import orbax.checkpoint as ocp
@@ -14,12 +14,14 @@ class Retention(ocp.checkpoint_managers.PreservationPolicy):
     settings: CheckpointSettings
     for_good: Sequence[int]  # what earlier settings kept stays, whatever they are now
     reach: int  # one at least this many steps before the latest stays, for a rollback
+    best: set[int] = field(default_factory=set)
+
+    def follow(self, best: Mapping[str, Any] | None) -> None:
+        """Before each save, with its `Progress.best`."""
+        self.best = {best["step"]} if best else set()
 
     def should_preserve(self, checkpoints: Sequence[Any], *, context: object) -> list[bool]:
         steps = [checkpoint.step for checkpoint in checkpoints]
         reached = max((step for step in steps if step <= steps[-1] - self.reach), default=0)
-        recent = steps[-self.settings.keep :]
-        return [
-            step >= reached or step in recent or step in self.for_good or self.settings.keeps_for_good(step)
-            for step in steps
-        ]
+        named = {*steps[-self.settings.keep :], *self.for_good, *self.best}
+        return [step >= reached or step in named or self.settings.keeps_for_good(step) for step in steps]

@@ -45,7 +45,7 @@ class RunDirectory:
 
     @classmethod
     def at_step(cls, reference: str) -> tuple["RunDirectory", int]:
-        """Reads `DIR@STEP`, or `DIR` for its latest checkpoint."""
+        """Reads `DIR@STEP`, or `DIR` for its best checkpoint if it tracks one, and else its latest."""
         folder, step = split_step(reference)
         run = cls(folder)
         run.read_record()
@@ -56,7 +56,16 @@ class RunDirectory:
             raise InputError(
                 f"{folder} has no checkpoint at step {step}. It has: {', '.join(map(str, steps))}."
             )
-        return run, steps[-1] if step is None else step
+        return run, (run.best_step() or steps[-1]) if step is None else step
+
+    def best_step(self) -> int | None:
+        """By `eval.best`, as the latest checkpoint that can be read remembers it."""
+        steps = self.steps()
+        for step in reversed(steps):
+            if manifest := read_manifest(self.checkpoints / str(step) / "manifest" / "metadata", "progress"):
+                best = manifest["progress"].get("best") if isinstance(manifest["progress"], dict) else None
+                return best["step"] if isinstance(best, dict) and best.get("step") in steps else None
+        return None
 
     def holds_run(self) -> bool:
         return read_manifest(self.config_file, "config") is not None

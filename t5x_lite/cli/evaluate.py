@@ -1,4 +1,4 @@
-"""Score a model on held-out text."""
+"""Score a model on held-out text, or on a task."""
 
 import argparse
 

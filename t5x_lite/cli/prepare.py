@@ -13,6 +13,7 @@ from t5x_lite.errors import InputError
 
 if TYPE_CHECKING:
     from t5x_lite.data.corpus import Corpus
+    from t5x_lite.training.experiment import Experiment
 
 logger = logging.getLogger(__name__)
 
@@ -32,6 +33,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     index, count = arguments.shard or slurm_share(os.environ)
     experiment = options.load_experiment(arguments)
+    if experiment.task:
+        return options.print_result(_task_summary(experiment), arguments)
 
     from t5x_lite.cli.terminal import Display
     from t5x_lite.data.corpus import Corpus
@@ -55,6 +58,17 @@ def run(arguments: argparse.Namespace) -> None:
         summary |= {f"left out: {rule}": number for rule, number in summary.pop("left_out").items()}
         summary |= {f"store of {name}": folder for name, folder in summary.pop("stores").items()}
     options.print_result(summary, arguments)
+
+
+def _task_summary(experiment: "Experiment") -> dict[str, Any]:
+    """A task has no store, so this only checks its examples, and counts them."""
+    from t5x_lite.training.start import Start
+    from t5x_lite.training.task_data import TaskData
+    from t5x_lite.training.trackers import Silence
+
+    data = Start(experiment, run=None).open_data(Silence())
+    assert isinstance(data, TaskData)
+    return data.summary()
 
 
 def _summary(corpus: "Corpus") -> dict[str, Any]:

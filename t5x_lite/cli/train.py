@@ -1,4 +1,4 @@
-"""Pretrain a model, or continue one. The same command again resumes."""
+"""Pretrain, continue or fine-tune a model. The same command again resumes."""
 
 import argparse
 import logging
@@ -55,8 +55,14 @@ def _say_finished(outcome: "Outcome", experiment: "Experiment", arguments: argpa
         logger.warning(f"{skipped:,} step(s) changed nothing, since their loss or gradient was not finite.")
     loss, workdir = outcome.metrics.get("eval_loss"), shlex.quote(arguments.workdir)
     score = "" if loss is None else f" with a held-out loss of {loss:.3f}"
+    if "eval_score" in outcome.metrics:
+        score += f" and a score of {outcome.metrics['eval_score']:.4f}"
+    ending = f"{'Stopped early' if outcome.stopped_early else 'Finished'} at step {outcome.step:,}"
+    if outcome.best_step not in (None, outcome.step):
+        ending += f". The run opens as its best step, {outcome.best_step:,},"
+    longer = "eval.patience" if outcome.stopped_early else experiment.train.length_key
     text = " --config.data.eval=PATH" if "eval_loss" not in outcome.metrics else ""
     print(
-        f"Finished at step {outcome.step:,}{score}. Next, run `t5x-lite evaluate {workdir}{text}`, "
-        f"or raise --config.{experiment.train.length_key} to train on."
+        f"{ending}{score}. Next, run `t5x-lite evaluate {workdir}{text}`, "
+        f"or raise --config.{longer} to train on."
     )

@@ -1,7 +1,10 @@
 """A run's data: its tokenizer, and its sources as stores, each split into training and held-out text."""
 
+import itertools
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+
+import numpy as np
 
 from t5x_lite.data.framing import FramedText
 from t5x_lite.data.hashing import digest_of
@@ -22,6 +25,8 @@ logger = logging.getLogger(__name__)
 
 # Up to about here, repeated text is nearly as good as new text (Muennighoff et al., 2023).
 HARMLESS_EPOCHS = 4
+
+_TOKENS_A_READ = 4096
 
 
 class Corpus:
@@ -77,7 +82,18 @@ class Corpus:
             for name, selection in self._held_out.items()
         }
 
-    def epochs(self, tokens: int) -> dict[str, float]:
+    def held_out_documents(self) -> Iterator[np.ndarray]:
+        """Each one's tokens, or those of the part of it that is held out."""
+        for windows in self.held_out(WindowSpec(_TOKENS_A_READ)).values():
+            stretches = (
+                (document, window.tokens[window.segments == segment])
+                for window in windows
+                for segment, document in enumerate(window.documents, start=1)
+            )
+            for _, parts in itertools.groupby(stretches, key=lambda stretch: stretch[0]):
+                yield np.concatenate([tokens for _, tokens in parts])
+
+    def epochs(self, tokens: float) -> dict[str, float]:
         """The passes over each source when a run draws `tokens` in all."""
         return {name: tokens * self.shares[name] / text.tokens for name, text in self._train.items()}
 
@@ -92,7 +108,7 @@ class Corpus:
                 f"rows take {round(rows * tokens_per_row):,}. Give more text, or lower {smaller}."
             )
 
-    def warn_of_repeats(self, tokens: int) -> None:
+    def warn_of_repeats(self, tokens: float) -> None:
         for name, epochs in self.epochs(tokens).items():
             if epochs > HARMLESS_EPOCHS:
                 what = "its data" if len(self._train) == 1 else f"the source {name}"

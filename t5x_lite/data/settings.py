@@ -31,6 +31,9 @@ class DataSettings(ReadSettings):
     length: int = key(512, "Input tokens in a sequence.", ge=1)
     held_out: float = key(0.01, "The share of each source held out when data.eval is not set.", ge=0, le=0.5)
     held_out_max_tokens: int = key(4_000_000, "A cap on what is held out of each source.", ge=1)
+    max_examples: int | None = key(
+        None, "A task trains on this many of each source's examples, the same ones for every seed.", ge=1
+    )
     clean: CleanSettings = dataclasses.field(default_factory=CleanSettings)
     workers: int | None = key(None, "Processes that tokenize. None is one a core.", execution=True, ge=1)
 

@@ -9,16 +9,21 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
+from jax.sharding import Mesh
 
 from t5x_lite.config.keys import key
+from t5x_lite.data.tokenizers.base import Tokenizer
 from t5x_lite.data.vocabulary import Vocabulary
 from t5x_lite.data.window import Window, WindowSpec
 from t5x_lite.errors import InputError
+from t5x_lite.inference.framing import Framing
 from t5x_lite.kernels.dropout import Seeds
 from t5x_lite.models.cost import forward_flops
+from t5x_lite.models.heads import Logits
 from t5x_lite.models.layers import Hidden
 from t5x_lite.models.settings import Layout, ModelSettings
 from t5x_lite.models.transformer import Transformer
+from t5x_lite.models.weights import Arrays, Networks
 from t5x_lite.objectives.example import Batch, Example, Shapes, model_inputs
 
 
@@ -59,6 +64,7 @@ class Step:
     number: jax.Array  # updates made so far
     seeds: Seeds  # one for each row
     training: bool
+    last: int = 1  # the run's last step
 
     @property
     def dropout_seeds(self) -> Seeds | None:
@@ -77,6 +83,7 @@ class Term(NamedTuple):
 
     total: jax.Array  # the weighted sum that is trained on, with any regularizers
     losses: jax.Array  # each element's plain loss, shaped like the term's weights
+    outputs: jax.Array | Logits | None = None  # what it predicts: shaped like them, with any further axes
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -84,6 +91,7 @@ class Objective(ABC):
     """A frozen dataclass whose fields are its config keys. Most define only `window` and `example`."""
 
     layouts: ClassVar[tuple[Layout, ...]]
+    learns_positions = False  # it has vectors of its own for `model.max_positions` places
 
     z_loss: float = key(0.0, "Weight of log(Z)², which keeps the logits from drifting.", ge=0)
     label_smoothing: float = key(0.0, "Share of each target spread over the vocabulary.", ge=0, lt=1)
@@ -100,12 +108,30 @@ class Objective(ABC):
         """The objectives that examples are drawn from, by weight. Each has a stream of its own."""
         return [(1.0, self)]
 
+    def unwrapped(self) -> "Objective":
+        """The objective whose data, evaluation and result the run has. One that wraps it only changes training."""
+        return self
+
+    def around(self, inner: "Objective") -> "Objective":
+        """With `inner` in the place of `unwrapped()`."""
+        return inner
+
     def needs(self, setup: Setup) -> Needs:
         return Needs()
+
+    def framing(self, setup: Setup) -> Framing:
+        """How a prompt is laid out, so that generating matches training."""
+        if setup.model.layout == "decoder":
+            return Framing()
+        return Framing(opening=tuple(setup.opening), closing=(setup.vocabulary.eos,))
 
     def networks(self, model: ModelSettings) -> dict[str, nnx.Module]:
         """The first, named `model`, is the result. Any others only serve its training."""
         return {"model": Transformer(model)}
+
+    def first_weights(self, weights: Arrays, networks: Networks, mesh: Mesh, tokenizer: Tokenizer) -> Arrays:
+        """What a new run starts with, given those from its seed or `init_from`. A resume does not ask."""
+        return weights
 
     def is_frozen(self, weight_name: str) -> bool:
         """A frozen weight gets no gradient and no optimizer state."""
@@ -114,6 +140,10 @@ class Objective(ABC):
     def terms(self) -> dict[str, float]:
         """The coefficient of each term of the loss."""
         return {"token": 1.0}
+
+    def weighed(self, batch: Batch) -> Batch:
+        """With the weights of any term that the examples do not carry."""
+        return batch
 
     def loss(self, networks: Mapping[str, Any], batch: Batch, step: Step) -> dict[str, Term]:
         hidden = networks["model"](*model_inputs(batch), step.dropout_seeds)
@@ -124,7 +154,8 @@ class Objective(ABC):
         assert model.head is not None
         if "target_positions" in batch:
             hidden = at_positions(hidden, batch["target_positions"])
-        return Term(*model.head.loss(hidden, batch["targets"], batch["token_weights"], **self.regularizers))
+        total, losses = model.head.loss(hidden, batch["targets"], batch["token_weights"], **self.regularizers)
+        return Term(total, losses, model.head.factored(hidden))
 
     @property
     def regularizers(self) -> dict[str, float]:

@@ -51,7 +51,9 @@ def scored(targets: np.ndarray, slots: int, positions: np.ndarray | None = None)
 def model_inputs(batch: Batch) -> tuple[Inputs, Inputs | None]:
     """A batch's inputs and decoder inputs, as a `Transformer` takes them."""
     inputs = Inputs(batch["inputs"], *(batch.get(name) for name in ("length", "segments", "types", "prefix")))
-    return inputs, Inputs(batch["decoder_inputs"]) if "decoder_inputs" in batch else None
+    if "decoder_inputs" not in batch:
+        return inputs, None
+    return inputs, Inputs(batch["decoder_inputs"], segments=batch.get("decoder_segments"))
 
 
 def common_shapes(examples: Sequence[Example]) -> Shapes:

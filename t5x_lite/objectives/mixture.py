@@ -13,9 +13,11 @@ from t5x_lite.config.keys import key
 from t5x_lite.config.validate import build_part
 from t5x_lite.data.window import WindowSpec
 from t5x_lite.errors import InputError
+from t5x_lite.inference.framing import Framing
 from t5x_lite.models.settings import ModelSettings
 from t5x_lite.objectives.base import Draw, Objective, Setup, Step, Term
 from t5x_lite.objectives.example import Batch, Example, Shapes
+from t5x_lite.objectives.tasks.base import Task
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,6 +32,9 @@ class Composite(Objective):
 
     def example(self, draw: Draw, setup: Setup) -> Example:
         raise TypeError("each component builds its own examples")
+
+    def framing(self, setup: Setup) -> Framing:
+        return self.components()[-1][1].framing(setup)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,6 +51,11 @@ class ObjectiveMixture(Composite):
             raise InputError(f"objective.parts must list two objectives or more, as in {example}.")
         lead = self._lead()
         for _, other in self.components():
+            if isinstance(other, Task):
+                raise InputError(
+                    "objective.parts cannot hold a fine-tuning task. To mix tasks, use text_to_text with "
+                    "data.train={name: source, ...}, and give each its keys in objective.by_source."
+                )
             if type(other).loss is not type(lead).loss or other.terms() != lead.terms():
                 raise InputError(
                     f"objective.parts cannot mix {type(lead).__name__} with {type(other).__name__}: "
@@ -65,7 +75,12 @@ class ObjectiveMixture(Composite):
                 raise InputError(f"{path}.weight cannot be {weight!r}. It should be a number above 0.")
             for name in sorted(own.keys() & shared.keys()):
                 raise InputError(f"{path}.{name} would apply to all the parts: set objective.{name} instead.")
-            inner = build_part(OBJECTIVES, own | shared, path).components()
+            part = build_part(OBJECTIVES, own | shared, path)
+            if part.unwrapped() is not part:
+                raise InputError(
+                    f"{path} cannot have a teacher. Make the mixture the teacher's objective.task instead."
+                )
+            inner = part.components()
             leaves += [(weight * share / sum(share for share, _ in inner), leaf) for share, leaf in inner]
         return leaves
 

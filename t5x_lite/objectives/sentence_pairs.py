@@ -77,7 +77,7 @@ class SentencePairs(MaskedLM):
         losses = optax.softmax_cross_entropy_with_integer_labels(
             logits.astype(jnp.float32), batch["sentence_labels"]
         )
-        sentence = Term(jnp.sum(losses * batch["sentence_weights"]), losses)
+        sentence = Term(jnp.sum(losses * batch["sentence_weights"]), losses, logits)
         return {"token": self.token_term(model, hidden, batch), "sentence": sentence}
 
 

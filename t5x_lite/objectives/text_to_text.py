@@ -20,7 +20,7 @@ def pair_example(
         }
     example = {
         "inputs": padded(source, setup.length, pad),
-        "decoder_inputs": padded(joined([_decoder_start(setup)], target[:-1]), slots, pad),
+        "decoder_inputs": padded(joined([decoder_start(setup)], target[:-1]), slots, pad),
         **scored(target, slots),
     }
     # Without a length, attention needs no mask.
@@ -33,7 +33,7 @@ def mode_tokens(mode: str | None, setup: Setup) -> list[int]:
     return [] if mode is None else [setup.vocabulary.modes[mode]]
 
 
-def _decoder_start(setup: Setup) -> int:
+def decoder_start(setup: Setup) -> int:
     start: int | None = getattr(setup.vocabulary, setup.model.decoder_start)
     if start is None:
         raise InputError("model.decoder_start is bos, but the tokenizer has no such token. Use pad or eos.")

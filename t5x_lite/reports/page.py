@@ -66,15 +66,13 @@ class Page:
             tag("title", title),
             tag("style", Html(CSS)),
         ]
-        footer = tag(
-            "footer",
-            f"Made by t5x-lite {__version__}. The plots are also PNG and SVG files in {self.folder.name}.",
-        )
+        beside = f" The plots are also PNG and SVG files in {self.folder.name}." if self.files else ""
+        footer = tag("footer", f"Made by t5x-lite {__version__}.{beside}")
         page = tag(
             "html", tag("head", *head), tag("body", tag("main", tag("h1", title), *body, footer)), lang="en"
         )
         try:
-            self.folder.mkdir(parents=True, exist_ok=True)
+            (self.folder if self.files else self.file.parent).mkdir(parents=True, exist_ok=True)
             for name in self._earlier_files - self.files.keys():
                 (self.folder / name).unlink(missing_ok=True)
             for name, content in self.files.items():

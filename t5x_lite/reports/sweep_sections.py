@@ -14,6 +14,7 @@ from t5x_lite.reports.page import Page
 from t5x_lite.reports.run_plots import metric_plot
 from t5x_lite.reports.run_sections import not_alike
 from t5x_lite.reports.runs import Run
+from t5x_lite.reports.task_sections import task_comparison
 from t5x_lite.scaling.fitting.csv_runs import read_csv_runs
 from t5x_lite.scaling.fitting.numbers import compact, scientific
 from t5x_lite.scaling.fitting.sweep_runs import left_out, sweep_groups, sweep_points, varies_scale
@@ -31,7 +32,9 @@ def sweep_sections(page: Page, path: Path, options: FitOptions) -> Iterator[Html
     yield markup.notice([not_alike(["objective, tokenizer or held-out text"])] * (len(alike) > 1) + troubles)
     suffixes = {label: f": {label}" if len(alike) > 1 else "" for label in alike}
     for label, group in alike.items():
-        if parts := comparison(page, group):
+        if parts := (task_comparison if any(row.score is not None for row in group) else comparison)(
+            page, group
+        ):
             yield markup.section(f"Comparison{suffixes[label]}", *parts)
     for label, group in sweep_groups(rows).items():
         if varies_scale(group):
@@ -67,7 +70,9 @@ def _overview(rows: Sequence[SweepRow], has_one_loss: bool) -> Html:
         "tokens": " to ".join(tokens),
     }
     figures["most epochs"] = f"{max(row.epochs for row in rows):.3g}"
-    if has_one_loss and (losses := [row.loss for row in finished if row.loss is not None]):
+    if has_one_loss and (scores := [row.score for row in rows if row.score is not None]):
+        figures["highest score"] = f"{max(scores):.4f}"
+    elif has_one_loss and (losses := [row.loss for row in finished if row.loss is not None]):
         figures["lowest held-out loss"] = f"{min(losses):.4f}"
     return markup.cards(figures)
 
@@ -75,6 +80,7 @@ def _overview(rows: Sequence[SweepRow], has_one_loss: bool) -> Html:
 def _runs(page: Page, rows: Sequence[SweepRow]) -> Iterator[Html]:
     color_of = dict(zip((row.name for row in rows), colors(len(rows)), strict=True))
     keys = [key for key in varied_keys(rows) if key != "optimizer.learning_rate"]  # that has a column anyway
+    has_scores = any(row.score is not None for row in rows)
     cells = [
         [
             markup.swatch(color_of[row.name], row.name),
@@ -86,6 +92,7 @@ def _runs(page: Page, rows: Sequence[SweepRow]) -> Iterator[Html]:
             f"{row.epochs:.2f}",
             f"{row.learning_rate:.3g}",
             "–" if row.loss is None else f"{row.loss:.4f}",
+            *["–" if row.score is None else f"{row.score:.4f}"] * has_scores,
             row.status,
         ]
         for row in rows
@@ -100,6 +107,7 @@ def _runs(page: Page, rows: Sequence[SweepRow]) -> Iterator[Html]:
         "epochs",
         "learning rate",
         "held-out loss",
+        *["score"] * has_scores,
         "status",
     ]
     remark = markup.tag("p", "Size counts the output layer, but no other embeddings.")

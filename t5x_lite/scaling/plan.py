@@ -121,6 +121,11 @@ def _part(name: str, weight: Weight, outline: Outline) -> str:
 
 def _memory(outline: Outline, memory: MemoryModel, arrangement: Arrangement) -> dict[str, Any]:
     estimate, width, notes = memory.estimate(arrangement), outline.model.d_model, []
+    if (train := outline.experiment.train).epochs:
+        notes.append(
+            f"The steps in train.epochs={train.epochs:g} depend on the data, so the totals are for {train.steps:,}. "
+            "For a task, `t5x-lite prepare` counts them: give that count as --config.train.steps."
+        )
     if width % arrangement.fsdp:
         notes.append(
             f"mesh.fsdp={arrangement.fsdp} does not divide model.d_model={width}, so it leaves the weights whole."

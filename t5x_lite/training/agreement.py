@@ -10,14 +10,13 @@ from t5x_lite import __version__
 from t5x_lite.checkpoints.run_directory import RunDirectory
 from t5x_lite.config.layers import flatten
 from t5x_lite.config.validate import to_tree
-from t5x_lite.data.corpus import Corpus
 from t5x_lite.data.inputs import Inputs
 from t5x_lite.data.settings import DataSettings
 from t5x_lite.data.store.prepare import Progress
 from t5x_lite.errors import InputError
 from t5x_lite.parallel import hosts
-from t5x_lite.training.corpus import fingerprints_of
 from t5x_lite.training.experiment import Experiment
+from t5x_lite.training.run_data import RunData
 
 # Text and tokenizers are compared by content, and may lie anywhere.
 _EACH_HOSTS_OWN = ("data.train.", "data.eval.", "tokenizer.path.", "data.workers.", "train.loader_workers.")
@@ -39,9 +38,7 @@ def require_same_config(experiment: Experiment, **others: object) -> None:
     )
 
 
-def open_together(
-    open_data: Callable[[Progress], Corpus], data: DataSettings, experiment: Experiment, show: Progress
-) -> Corpus:
+def open_together(open_data: Callable[[Progress], RunData], data: DataSettings, show: Progress) -> RunData:
     """The first host prepares what is missing of `data`, and the others find it, if they share its cache."""
     if hosts.count() == 1:
         return open_data(show)
@@ -56,12 +53,11 @@ def open_together(
 
     first = open_data(preparing) if hosts.is_first() else None
     hosts.wait_for_all()
-    corpus = first or open_data(preparing)
-    sizes = {f"the count of tokens in {name}": store.tokens for name, store in corpus.stores.items()}
-    hashes = {f"the {name} fingerprint": value for name, value in fingerprints_of(corpus, experiment).items()}
+    opened = first or open_data(preparing)
+    hashes = {f"the {name} fingerprint": value for name, value in opened.fingerprints.items()}
     mend = "Give every host the same files, or one store from `t5x-lite prepare`."
-    hosts.require_same("the data", sizes | hashes, mend)
-    return corpus
+    hosts.require_same("the data", opened.sizes | hashes, mend)
+    return opened
 
 
 def require_shared(run: RunDirectory, patience: float = _SECONDS_TO_APPEAR) -> None:

@@ -1,7 +1,8 @@
 """Batches as a pure function of the config, the seed and the count of examples seen."""
 
 import math
-from collections.abc import Iterator, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Protocol
 
@@ -41,12 +42,29 @@ def example_shapes(objective: Objective, setup: Setup) -> Shapes:
     return common_shapes([_example(part, setup, stream, 0, [0], among=2) for part, stream in streams])
 
 
-class TrainingBatches:
-    """Without a corpus, the text is synthetic."""
+class Batches(ABC):
+    """An endless sequence of rows to train on."""
+
+    shapes: Shapes
+    is_remote: bool  # building a row mostly waits
+
+    @abstractmethod
+    def example(self, number: int) -> Example: ...
+
+    @abstractmethod
+    def origins(self, number: int) -> list[tuple[str, int]]:
+        """The file and line of each thing in a row."""
+
+    def batch(self, numbers: Sequence[int]) -> HostBatch:
+        return stack_examples(concurrently(self.example, numbers, when=self.is_remote), self.shapes)
+
+
+class TrainingBatches(Batches):
+    """Of plain text. Without a corpus, the text is synthetic."""
 
     def __init__(self, objective: Objective, setup: Setup, seed: int, corpus: Corpus | None) -> None:
         weights, self._components = zip(*objective.components(), strict=True)
-        self._mixture, self._setup, self._seed = Mixture(weights), setup, seed
+        self._mixture, self._setup, self._seed, self._corpus = Mixture(weights), setup, seed, corpus
         specs = [component.window(setup) for component in self._components]
         self._streams: list[Windows] = [
             corpus.stream(spec, seed, salt) if corpus else SyntheticStream(setup.vocabulary, spec)
@@ -66,8 +84,27 @@ class TrainingBatches:
         objective, stream = self._components[component], self._streams[component]
         return _example(objective, self._setup, stream, index, [self._seed, number], among=2**40)
 
-    def batch(self, numbers: Sequence[int]) -> HostBatch:
-        return stack_examples(concurrently(self.example, numbers, when=self.is_remote), self.shapes)
+    def origins(self, number: int) -> list[tuple[str, int]]:
+        return self._corpus.locate(self.window(number)) if self._corpus else []
+
+
+def filled_batches(
+    example: Callable[[int], Example],
+    count: int,
+    shapes: Shapes,
+    terms: Iterable[str],
+    is_remote: bool,
+    batch_size: int,
+    rows: Sequence[int],
+) -> Iterator[HostBatch]:
+    """The `rows` of each batch of `count` examples. The last is filled up with rows that weigh nothing."""
+    for first in range(0, count, batch_size):
+        examples = concurrently(example, [first + row for row in rows if first + row < count], when=is_remote)
+        filler = examples[:1] or [example(0)]
+        batch = stack_examples(examples + filler * (len(rows) - len(examples)), shapes)
+        for term in terms:
+            batch[f"{term}_weights"][len(examples) :] = 0
+        yield batch
 
 
 class HeldOutBatches:
@@ -75,7 +112,7 @@ class HeldOutBatches:
 
     def __init__(self, objective: Objective, setup: Setup, corpus: Corpus, max_examples: int | None) -> None:
         self._setup, self._is_remote = replace(setup, training=False), corpus.is_remote
-        self._weight_names = [f"{term}_weights" for term in objective.terms()]
+        self._terms = objective.terms()
         self.shapes = example_shapes(objective, self._setup)
         self._work: dict[str, list[tuple[Objective, Sequence[Window], int]]] = {}
         components = objective.components()
@@ -89,16 +126,17 @@ class HeldOutBatches:
         self.examples = {source: len(work) for source, work in self._work.items() if work}
 
     def batches(self, source: str, batch_size: int, rows: Sequence[int] = ()) -> Iterator[HostBatch]:
-        """The last is filled up with rows that weigh nothing. Given `rows`, in order, it builds only those."""
+        """Given `rows`, in order, it builds only those."""
         work, rows = self._work[source], rows or range(batch_size)
-        for first in range(0, len(work), batch_size):
-            wanted = [work[first + row] for row in rows if first + row < len(work)]
-            examples = concurrently(lambda each: self._example(*each), wanted, when=self._is_remote)
-            filler = examples[:1] or [self._example(*work[0])]
-            batch = stack_examples(examples + filler * (len(rows) - len(examples)), self.shapes)
-            for name in self._weight_names:
-                batch[name][len(examples) :] = 0
-            yield batch
+        return filled_batches(
+            lambda index: self._example(*work[index]),
+            len(work),
+            self.shapes,
+            self._terms,
+            self._is_remote,
+            batch_size,
+            rows,
+        )
 
     def _example(self, component: Objective, windows: Sequence[Window], index: int) -> Example:
         return _example(component, self._setup, windows, index, [_HELD_OUT_SEED, index], among=len(windows))

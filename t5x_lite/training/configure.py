@@ -20,6 +20,9 @@ from t5x_lite.training.inherited import FITTED_KEYS, brought_by, portable, sugge
 from t5x_lite.training.outside_code import refuse_unasked
 from t5x_lite.training.stored_config import ORIGIN_KEYS, is_same_origin
 
+# Ways to say one thing. Within a layer each replaces those before it, and between layers the later one counts.
+_ALTERNATIVES = {"train": ("steps", "tokens", "epochs"), "optimizer": ("warmup_steps", "warmup_share")}
+
 
 def load_config(
     *configs: str | Path | Layer,
@@ -105,10 +108,10 @@ def _build(layers: Sequence[Layer], asked: Tree) -> Experiment:
     for section, name in names.items():
         if isinstance(keys := tree.setdefault(section, {}), dict):
             keys.setdefault("name", name)
-    # Of the two ways to give the length, the later one counts.
-    lengths = [given for layer in layers if (given := {"steps", "tokens"} & set(_section(layer, "train")))]
-    if lengths[-1:] == [{"steps"}] and isinstance(tree["train"], dict):
-        tree["train"]["tokens"] = None
+    for section, ways in _ALTERNATIVES.items():
+        given = [named for layer in layers if (named := set(ways) & set(_section(layer, section)))]
+        if given and isinstance(tree[section], dict):
+            tree[section] |= dict.fromkeys(ways[max(map(ways.index, given[-1])) + 1 :])
     return build(Experiment, tree)
 
 

@@ -18,11 +18,16 @@ from t5x_lite.training.stored_config import ORIGIN_KEYS, is_same_origin
 
 logger = logging.getLogger(__name__)
 
-_LENGTH_KEYS = {"train.steps", "train.tokens"}
+_LENGTH_KEYS = {"train.steps", "train.tokens", "train.epochs"}
 
 
-def check_resume(run: RunDirectory, experiment: Experiment, progress: Progress) -> None:
-    """Only execution keys may change, and the run may grow longer."""
+def follows_data(experiment: Experiment) -> bool:
+    """Whether opening its data may fill in some of its keys."""
+    return bool(experiment.task or experiment.train.epochs)
+
+
+def check_resume(run: RunDirectory, experiment: Experiment, progress: Progress, *, is_settled: bool) -> None:
+    """Only execution keys may change, and the run may grow longer. Keys that follow the data wait for it."""
     config, tree = run.read_record().config, to_tree(experiment)
     origins = [name for name in ORIGIN_KEYS if not is_same_origin(config[name], tree[name])]
     # Building the stored config would import the classes that it names, so those are compared first.
@@ -34,10 +39,13 @@ def check_resume(run: RunDirectory, experiment: Experiment, progress: Progress) 
     before, after = stored.last_step(progress), experiment.last_step(progress)
     old, new = identity(stored), identity(experiment)
     changeable = {f"model.{name}" for name in FITTED_KEYS if new[f"model.{name}"] is None}
-    changeable |= _LENGTH_KEYS if after >= before else set()
+    changeable |= _LENGTH_KEYS if after >= before or not is_settled else set()
+    if not is_settled:
+        unset = (name for name, value in new.items() if value is None or isinstance(value, dict))
+        changeable |= {name for name in unset if name.startswith("objective.")}
     if differences := _differences(old, new, (old.keys() | new.keys()) - changeable):
         raise _refusal(run, "with another config", differences)
-    if after > before:
+    if after > before and is_settled:
         optimizer = experiment.optimizer
         effect = (
             f"The {optimizer.schedule} schedule stretches to the new end, so the learning rate may jump back up."
@@ -69,13 +77,18 @@ def check_fork(source: RunDirectory, experiment: Experiment, progress: Progress)
             f"A fork keeps the architecture, tokenizer and optimizer of {source.path}, but:"
             f"{_listed(differences)}\nTo start from its weights alone, use init_from."
         )
+    if not experiment.train.epochs:
+        check_fork_length(experiment, progress)
+    changes = _differences(old, new, new)
+    logger.info(f"Forking {source.path} at step {progress.step:,}{':' if changes else '.'}{_listed(changes)}")
+
+
+def check_fork_length(experiment: Experiment, progress: Progress) -> None:
     if experiment.last_step(progress) <= progress.step:
         raise InputError(
             f"The fork starts at step {progress.step:,}, after {progress.tokens:,} tokens, "
             f"so {experiment.train.length_key} must be past that."
         )
-    changes = _differences(old, new, new)
-    logger.info(f"Forking {source.path} at step {progress.step:,}{':' if changes else '.'}{_listed(changes)}")
 
 
 def warn_of_another_architecture(model: Pretrained, experiment: Experiment) -> None:

@@ -30,7 +30,7 @@ def open_data(
     experiment: Experiment, *, tokenizer: Tokenizer | None = None, progress: Progress | None = None
 ) -> Corpus:
     """Without a `tokenizer`, it is the one that the config names, or else one trained on the data."""
-    tokenizer = tokenizer or _named_tokenizer(experiment)
+    tokenizer = tokenizer or named_tokenizer(experiment)
     if tokenizer is not None:
         setup_for(experiment, tokenizer.vocabulary)  # refuse it before the corpus is tokenized
     sentinels = sentinels_for(experiment)
@@ -71,7 +71,7 @@ def fingerprints_of(corpus: Corpus, experiment: Experiment) -> dict[str, str]:
 def run_tokenizer(run: RunDirectory, experiment: Experiment) -> Tokenizer:
     """The one that `run` was trained with. Its own copy serves when the config names none, or that one is gone."""
     try:
-        named = _named_tokenizer(experiment)
+        named = named_tokenizer(experiment)
     except InputError:
         logger.info(f"{experiment.tokenizer.path} cannot be read, so the copy in {run.tokenizer} is used.")
         named = None
@@ -101,6 +101,6 @@ def model_tokenizer(model: Pretrained, experiment: Experiment) -> Tokenizer:
     return extend_tokenizer(tokenizer, experiment.tokenizer)
 
 
-def _named_tokenizer(experiment: Experiment) -> Tokenizer | None:
+def named_tokenizer(experiment: Experiment) -> Tokenizer | None:
     settings = experiment.tokenizer
     return None if settings.path is None else extend_tokenizer(load_tokenizer(settings.path), settings)

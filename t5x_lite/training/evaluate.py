@@ -1,21 +1,26 @@
 """Scores a MODEL on held-out text."""
 
 import functools
+import itertools
 import logging
+import shlex
+from dataclasses import replace
 
 from t5x_lite.checkpoints.checkpoint import Progress
 from t5x_lite.checkpoints.run_directory import RunDirectory
-from t5x_lite.data.corpus import Corpus
 from t5x_lite.errors import InputError
 from t5x_lite.hub.pretrained import Pretrained
 from t5x_lite.hub.run_model import RunModel
+from t5x_lite.inference.perplexity import strided_perplexity
 from t5x_lite.models.weights import Arrays
 from t5x_lite.training.agreement import open_together, require_same_config
 from t5x_lite.training.compiler import explained_failures, use_compile_cache
-from t5x_lite.training.corpus import fingerprints_of, model_tokenizer, open_held_out, read_for_scoring
-from t5x_lite.training.evaluation import Evaluator
+from t5x_lite.training.corpus import model_tokenizer, read_for_scoring
+from t5x_lite.training.evaluation import Evaluator, TextEvaluator
 from t5x_lite.training.experiment import Experiment
+from t5x_lite.training.opening import open_for_scoring
 from t5x_lite.training.program import Program
+from t5x_lite.training.run_data import RunData
 from t5x_lite.training.start import pretrained_weights
 from t5x_lite.training.stored_config import stored_config
 from t5x_lite.training.trackers import Listener, Silence
@@ -27,30 +32,57 @@ def evaluate(model: Pretrained, experiment: Experiment, listener: Listener | Non
     """`experiment` says what to score it on: see `config_for_model`."""
     with explained_failures():
         evaluator, weights = load_evaluator(model, experiment, listener or Silence())
-        return evaluator(weights)
+        return (
+            _strided(evaluator, weights, stride) if (stride := experiment.eval.stride) else evaluator(weights)
+        )
+
+
+def _strided(evaluator: Evaluator, weights: Arrays, stride: int) -> dict[str, float]:
+    if not isinstance(evaluator, TextEvaluator):
+        raise InputError("eval.stride scores plain text, not a task. Add --config.objective.name=causal_lm")
+    program = evaluator.program
+    documents = itertools.islice(evaluator.corpus.held_out_documents(), program.experiment.eval.max_examples)
+    sizes = {"length": program.setup.length, "stride": stride, "batch_size": evaluator.batch_size}
+    return strided_perplexity(
+        program.networks, weights, program.mesh, program.setup.vocabulary, documents, **sizes
+    )
 
 
 def load_evaluator(model: Pretrained, experiment: Experiment, listener: Listener) -> tuple[Evaluator, Arrays]:
     use_compile_cache()
     require_same_config(experiment, checkpoint=model.step if isinstance(model, RunModel) else None)
     mesh, tokenizer = experiment.mesh.build(), model_tokenizer(model, experiment)
-    open_text = functools.partial(open_held_out, experiment, tokenizer)
-    corpus = open_together(open_text, read_for_scoring(experiment.data), experiment, listener.preparing)
-    program = Program(experiment, corpus.tokenizer.vocabulary, mesh, experiment.last_step(Progress()))
-    evaluator = Evaluator(program, corpus)
-    if not evaluator.held_out.examples:
+    opener = functools.partial(open_for_scoring, experiment, tokenizer)
+    data = open_together(opener, read_for_scoring(experiment.data), listener.preparing)
+    if experiment.task:
+        experiment = replace(experiment, objective=data.objective)
+    program = Program(experiment, tokenizer.vocabulary, mesh, experiment.last_step(Progress()))
+    evaluator = data.evaluator(program)
+    if not evaluator.examples:
         raise InputError("No text is held out. Name some with --config.data.eval=PATH.")
+    if experiment.task:
+        _require_head(model, program)
     if isinstance(model, RunModel):
-        _warn_of_other_text(model, experiment, corpus)
+        _warn_of_other_text(model, experiment, data)
     return evaluator, pretrained_weights(model, program)
 
 
-def _warn_of_other_text(model: RunModel, experiment: Experiment, corpus: Corpus) -> None:
+def _require_head(model: Pretrained, program: Program) -> None:
+    """The score of a head at random would pass for the model's."""
+    for name in sorted(program.networks.weights.keys() - model.shapes.keys()):
+        if not name.startswith("model."):
+            raise InputError(
+                f"{model.reference} has no head for this task: it lacks {name}. Fine-tune it first, with "
+                f"`t5x-lite train` and --config.init_from={shlex.quote(model.reference)}"
+            )
+
+
+def _warn_of_other_text(model: RunModel, experiment: Experiment, data: RunData) -> None:
     """Unless the user asked for other text, they take the score to be on the run's own held-out text."""
     if stored_config(experiment)["data"]["eval"] not in (None, model.config["data"]["eval"]):
         return
     stored = RunDirectory(model.checkpoint.folder.parents[1]).read_record().fingerprints
-    if stored.get("held_out") not in (None, fingerprints_of(corpus, experiment)["held_out"]):
+    if stored.get("held_out") not in (None, data.fingerprints["held_out"]):
         logger.warning(
             f"This is not the held-out text of {model.reference}: the data, its split or the tokenizer has "
             "changed. The loss does not compare with those that the run logged, and may be on text that it "

@@ -2,25 +2,38 @@
 
 import math
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 from t5x_lite.checkpoints.checkpoint import Progress
 from t5x_lite.checkpoints.settings import CheckpointSettings
 from t5x_lite.config.keys import key, part
+from t5x_lite.config.registry import Registry
 from t5x_lite.data.settings import DataSettings
 from t5x_lite.data.tokenizers.settings import TokenizerSettings
 from t5x_lite.data.vocabulary import Vocabulary
 from t5x_lite.errors import InputError
+from t5x_lite.models.attention import ATTENTIONS
+from t5x_lite.models.blocks import BLOCKS
 from t5x_lite.models.positions import POSITIONS
 from t5x_lite.models.settings import ModelSettings
+from t5x_lite.models.stacks import STACKS
 from t5x_lite.objectives import OBJECTIVES
 from t5x_lite.objectives.base import Needs, Objective, Setup
+from t5x_lite.objectives.tasks.base import Task
 from t5x_lite.parallel.mesh import MeshSettings
+from t5x_lite.training.batches import example_shapes
 from t5x_lite.training.optimizers import OPTIMIZERS
 from t5x_lite.training.optimizers.base import Optimizer
 from t5x_lite.training.settings import EvalSettings, TrainSettings
 from t5x_lite.training.spikes import SpikeSettings
 
 _SHORTEST_SEQUENCE = 8  # room for the special tokens and some text
+_MODEL_PARTS: dict[str, Registry[Any]] = {
+    "positions": POSITIONS,
+    "attention": ATTENTIONS,
+    "block": BLOCKS,
+    "stack": STACKS,
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,22 +64,34 @@ class Experiment:
             raise InputError("init_from and fork_from both say where to start. Keep one of them.")
         for _, component in self.objective.components():
             self._check_layout(component)
-        try:
-            POSITIONS.find(model.positions)
-        except InputError as error:
-            raise InputError(f"model.positions: {error}") from error
+        for name, table in _MODEL_PARTS.items():
+            try:
+                table.find(getattr(model, name))
+            except InputError as error:
+                raise InputError(f"model.{name}: {error}") from error
         if length < _SHORTEST_SEQUENCE:
             raise InputError(f"data.length cannot be {length}. It should be at least {_SHORTEST_SEQUENCE}.")
-        if model.positions == "learned" and length > (model.max_positions or length):
+        if self._has_position_table and length > (model.max_positions or length):
             raise InputError(
                 f"data.length={length} is past model.max_positions={model.max_positions}, the last position "
-                "that the model has a vector for. Lower the first or, for a new model, raise the second."
+                "that the model has a vector for. Lower the first, or raise the second."
             )
         if self.mesh.tensor > 0:
             self.check_tensor_split(self.mesh.tensor)
         self.objective.networks(
             replace(self.model, vocab_size=1, max_positions=length)
         )  # each part checks itself
+        self._check_rows()
+        if self.data.max_examples and not self.task:
+            raise InputError(
+                "data.max_examples is for a fine-tuning task. Use train.tokens to read less text."
+            )
+
+    @property
+    def task(self) -> Task[Any] | None:
+        """None if it learns from plain text."""
+        objective = self.objective.unwrapped()
+        return objective if isinstance(objective, Task) else None
 
     def check_tensor_split(self, ways: int) -> None:
         common = math.gcd(self.model.num_heads, self.model.mlp_width)
@@ -81,7 +106,8 @@ class Experiment:
         return self.train.batch_size * self.data.length
 
     def last_step(self, start: Progress) -> int:
-        if self.train.tokens is None:
+        """That of a run by epochs is known only once its data is: see `RunData.experiment`."""
+        if self.train.tokens is None or self.train.epochs:
             return self.train.steps
         return start.step - (start.tokens - self.train.tokens) // self.tokens_per_step
 
@@ -100,8 +126,20 @@ class Experiment:
                 f"model.vocab_size={rows} is too small for the tokenizer's {vocabulary_size} ids. "
                 "Set it to None to follow the tokenizer."
             )
-        positions = model.max_positions or (self.data.length if model.positions == "learned" else None)
+        positions = model.max_positions or (self.data.length if self._has_position_table else None)
         return replace(self, model=replace(model, vocab_size=rows, max_positions=positions))
+
+    @property
+    def _has_position_table(self) -> bool:
+        components = self.objective.components()
+        return self.model.positions == "learned" or any(part.learns_positions for _, part in components)
+
+    def _check_rows(self) -> None:
+        if (pattern := ATTENTIONS.find(self.model.attention)).lacks:
+            sentinels, length = max(need.sentinels for need in self.needs()), self.data.length
+            setup = Setup(self.model, Vocabulary.synthetic(1024 + sentinels, sentinels), length)
+            shapes = example_shapes(self.objective, setup)
+            pattern.check_rows(self.model, length, packed="segments" in shapes, prefix="prefix" in shapes)
 
     def _check_layout(self, objective: Objective) -> None:
         layout = self.model.layout

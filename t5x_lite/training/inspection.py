@@ -8,15 +8,14 @@ import numpy as np
 
 from t5x_lite.checkpoints.checkpoint import Progress
 from t5x_lite.checkpoints.run_directory import RunDirectory
-from t5x_lite.data.corpus import Corpus
 from t5x_lite.data.tokenizers.base import Tokenizer
 from t5x_lite.errors import InputError
 from t5x_lite.objectives.example import Example
-from t5x_lite.training.batches import TrainingBatches
-from t5x_lite.training.corpus import open_data, run_tokenizer
+from t5x_lite.training.corpus import run_tokenizer
 from t5x_lite.training.experiment import Experiment
-from t5x_lite.training.program import setup_for
+from t5x_lite.training.opening import open_for_training
 from t5x_lite.training.rollbacks import examples_of_step, read_skips
+from t5x_lite.training.run_data import RunData
 from t5x_lite.training.start import Start
 from t5x_lite.training.trackers import Listener
 
@@ -27,26 +26,24 @@ def inspect_step(
     experiment: Experiment, step: int, rows: int, listener: Listener, run: RunDirectory | None = None
 ) -> list[dict[str, Any]]:
     """The first `rows` of the batch whose loss `metrics.jsonl` gives under `step`, in `run` if it has begun."""
-    corpus, start = _data_and_start(experiment, run, listener)
+    data, start = _data_and_start(experiment, run, listener)
     if step == 0:
         logger.info("Steps count from 1, so this is step 1.")
         step = 1
     if step <= start.step:
         raise InputError(f"--step cannot be {step}: this run's first step is {start.step + 1}.")
-    setup = setup_for(experiment, corpus.tokenizer.vocabulary)
-    batches = TrainingBatches(experiment.objective, setup, experiment.seed, corpus)
-    size = experiment.train.batch_size
+    batches, size = data.batches, experiment.train.batch_size
     numbers = examples_of_step(step, start, size, read_skips(run) if run else [])
     described = []
     for number in numbers[:rows]:
         example = batches.example(number)
-        origins = [f"{file}:{line}" for file, line in corpus.locate(batches.window(number))]
+        origins = [f"{file}:{line}" if line else file for file, line in batches.origins(number)]
         arrays = {name: array.tolist() for name, array in example.items()}
         described.append(
             {
                 "example": number,
                 "origins": origins,
-                "text": _text(example, corpus.tokenizer),
+                "text": _text(example, data.tokenizer) | _labels(example, data.experiment),
                 "arrays": arrays,
             }
         )
@@ -55,15 +52,15 @@ def inspect_step(
 
 def _data_and_start(
     experiment: Experiment, run: RunDirectory | None, listener: Listener
-) -> tuple[Corpus, Progress]:
+) -> tuple[RunData, Progress]:
     if run is None:
         start = Start(experiment, run=None)
         return start.open_data(listener), start.progress
     record = run.read_record()
-    corpus = open_data(experiment, tokenizer=run_tokenizer(run, experiment), progress=listener.preparing)
-    if corpus.fingerprint != record.fingerprints["data"]:
+    data = open_for_training(experiment, run_tokenizer(run, experiment), listener.preparing)
+    if data.fingerprints["data"] != record.fingerprints["data"]:
         logger.warning(f"The data has changed, so this is not the batch that {run.path} trained on.")
-    return corpus, Progress(**record.start)
+    return data, Progress(**record.start)
 
 
 def _text(example: Example, tokenizer: Tokenizer) -> dict[str, str]:
@@ -73,19 +70,34 @@ def _text(example: Example, tokenizer: Tokenizer) -> dict[str, str]:
             text[name] = tokenizer.decode(array.tolist())
         elif name == "targets":
             text[name] = _targets(example, tokenizer)
-        elif name not in ("seed", "target_positions"):
+        elif name not in ("seed", "target_positions", "first_tokens", "last_tokens"):
             text[name] = _runs(array)
     return text
+
+
+def _labels(example: Example, experiment: Experiment) -> dict[str, str]:
+    """A classifier's, by name, and without the row's empty places."""
+    if "label_weights" not in example:
+        return {}
+    labels, names = example["labels"][example["label_weights"] > 0], getattr(experiment.task, "labels", None)
+    return {"labels": ", ".join(names[label] if names else f"{label:g}" for label in labels.tolist())}
 
 
 def _targets(example: Example, tokenizer: Tokenizer) -> str:
     counts = example["token_weights"] > 0
     targets, positions = example["targets"][counts].tolist(), example.get("target_positions")
-    if positions is None or (np.diff(positions[counts]) == 1).all():
+    if positions is None or _are_runs(positions[counts], example):
         return tokenizer.decode(targets)
     return "  ".join(
         f"{place}:{tokenizer.piece(token)}" for place, token in zip(positions[counts], targets, strict=True)
     )
+
+
+def _are_runs(positions: np.ndarray, example: Example) -> bool:
+    """Whether they follow one another within each packed document."""
+    documents = example["segments"][positions] if "segments" in example else np.zeros_like(positions)
+    follows = np.diff(positions) == 1
+    return bool(follows.all() or (follows.any() and (follows | (np.diff(documents) > 0)).all()))
 
 
 def _runs(array: np.ndarray) -> str:

@@ -13,7 +13,8 @@ from t5x_lite.objectives.example import Batch
 from t5x_lite.parallel import hosts
 from t5x_lite.parallel.ballot import Ballot
 from t5x_lite.parallel.watchdog import note_progress
-from t5x_lite.training.batches import TrainingBatches
+from t5x_lite.training.batches import Batches
+from t5x_lite.training.best import BestTracker
 from t5x_lite.training.evaluation import Evaluator
 from t5x_lite.training.prefetch import prefetched
 from t5x_lite.training.profiling import Profiler
@@ -37,6 +38,8 @@ class Loop:
     skips: Sequence[Skip]
     saver: Saver
     trackers: Trackers | None  # the first host alone has them
+    best: BestTracker
+    rows_per_epoch: float
 
     def __post_init__(self) -> None:
         self.progress = replace(self.progress, rollbacks=len(self.skips))
@@ -46,12 +49,12 @@ class Loop:
         self._ballot = Ballot(self.program.mesh)
         self._saved_step, self._saved_at = self.progress.step, time.monotonic()
 
-    def run(
-        self, step: jax.stages.Compiled, batches: TrainingBatches, stopper: Stopper, profiler: Profiler
-    ) -> None:
+    def run(self, step: jax.stages.Compiled, batches: Batches, stopper: Stopper, profiler: Profiler) -> None:
         """Until the last step, or a stop. Either way it ends with a save."""
         with contextlib.closing(self._feed(batches)) as feed, profiler:
-            while self.progress.step < self.program.last_step:
+            while self.progress.step < self.program.last_step and not self.best.has_stalled(
+                self.progress.best
+            ):
                 asked = time.monotonic()
                 with self._saving_on_failure():
                     batch = next(feed)
@@ -66,7 +69,7 @@ class Loop:
                     break
             self._save()
 
-    def _feed(self, batches: TrainingBatches) -> Generator[Batch, None, None]:
+    def _feed(self, batches: Batches) -> Generator[Batch, None, None]:
         settings, start = self.program.experiment.train, self.progress
         own = self.program.host_rows(settings.batch_size)
         rows = (
@@ -83,16 +86,26 @@ class Loop:
 
     def _evaluate_and_save(self) -> None:
         """If they are due. Rows come before the checkpoint, so that a resume never leaves a gap in them."""
-        step, every = self.progress.step, self.program.experiment.eval.every
-        if step == self.program.last_step or (every is not None and step % every == 0):
+        step = self.progress.step
+        if self._is_evaluation_due():
             self._recorder.catch_up()
             with self._saving_on_failure():
                 metrics = self.evaluator(self.state.weights)
             if metrics:
                 self._write({"step": step} | {f"eval_{name}": value for name, value in metrics.items()})
+            if best := self.best.after(self.progress.best, step, metrics):
+                self.progress = replace(self.progress, best=best)
+                if best["step"] == step:
+                    self._save()
             self._recorder.restart_clock()
         if self.program.experiment.checkpoint.is_due(step):
             self._save_if_moved()
+
+    def _is_evaluation_due(self) -> bool:
+        experiment, step, rows = self.program.experiment, self.progress.step, self.progress.examples
+        every, size = experiment.eval.every, experiment.train.batch_size
+        ends_epoch = experiment.train.epochs is not None and rows % self.rows_per_epoch < size
+        return ends_epoch or step == self.program.last_step or (every is not None and step % every == 0)
 
     def _agree_to_stop(self, stopper: Stopper) -> bool:
         """Clocks and signals differ between hosts, so all go by the same count of votes. It may call for a save."""

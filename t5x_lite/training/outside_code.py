@@ -11,6 +11,7 @@ from t5x_lite.config.layers import Leftover, Tree
 from t5x_lite.errors import InputError
 
 _NAME = re.compile(r"[\w.]+:\w+")
+_NAMING_KEYS = (".name", "model.positions", "model.attention", "model.block", "model.stack")
 
 
 def refuse_unasked(tree: Tree, asked: Tree) -> None:
@@ -55,4 +56,4 @@ def _names(key: str, value: Any) -> set[str]:
     if key.startswith(("data.train", "data.eval")):
         is_code = _NAME.fullmatch(value) and not value.startswith("tfds:") and not Path(value).exists()
         return {value} if is_code else set()
-    return {value} if key.endswith(".name") or key == "model.positions" else set()
+    return {value} if key.endswith(_NAMING_KEYS) else set()

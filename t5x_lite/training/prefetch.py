@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
 from t5x_lite.data.workers import WorkerPool
-from t5x_lite.training.batches import HostBatch, TrainingBatches
+from t5x_lite.training.batches import Batches, HostBatch
 
 Placed = TypeVar("Placed")
 
@@ -15,7 +15,7 @@ _AHEAD_IN_A_BUCKET = 8  # a batch takes two round trips, which may be several st
 
 
 def prefetched(
-    batches: TrainingBatches,
+    batches: Batches,
     rows: Iterable[Sequence[int]],
     place: Callable[[HostBatch], Placed],
     workers: int,
@@ -23,7 +23,7 @@ def prefetched(
     """`place(batches.batch(numbers))` for each of `rows`, in order. Close it to stop its workers."""
     threads = _AHEAD_IN_A_BUCKET if batches.is_remote else 1
     with WorkerPool(batches, workers, threads=threads) as pool, ThreadPoolExecutor(1, "batches") as thread:
-        built = pool.map(TrainingBatches.batch, rows)
+        built = pool.map(Batches.batch, rows)
 
         def advance() -> Placed | None:
             batch = next(built, None)

@@ -15,12 +15,11 @@ from typing import NamedTuple
 from t5x_lite.checkpoints.checkpoint import Checkpoint, DamagedCheckpointError, Progress
 from t5x_lite.checkpoints.metrics_log import fit_for_json
 from t5x_lite.checkpoints.run_directory import RunDirectory, set_aside
-from t5x_lite.data.corpus import Corpus
 from t5x_lite.errors import InputError
 from t5x_lite.parallel import hosts
 from t5x_lite.storage.threads import concurrently
 from t5x_lite.storage.writing import write_whole
-from t5x_lite.training.batches import TrainingBatches
+from t5x_lite.training.batches import Batches
 from t5x_lite.training.experiment import Experiment
 from t5x_lite.training.recorder import DivergedError
 from t5x_lite.training.spikes import LastingSpike
@@ -65,10 +64,8 @@ def set_aside_spiked(run: RunDirectory) -> None:
 
 
 class Rollbacks:
-    def __init__(
-        self, run: RunDirectory, experiment: Experiment, corpus: Corpus, batches: TrainingBatches
-    ) -> None:
-        self._run, self._corpus, self._batches = run, corpus, batches
+    def __init__(self, run: RunDirectory, experiment: Experiment, batches: Batches) -> None:
+        self._run, self._batches = run, batches
         self._settings, self._batch_size = experiment.spikes, experiment.train.batch_size
         self.skips = [Skip(*skip) for skip in hosts.on_first(lambda: read_skips(run))]
 
@@ -109,13 +106,11 @@ class Rollbacks:
 
     def _documents(self, first_example: int) -> Documents:
         """Of one batch. Each host looks up a share."""
-
-        def origins(number: int) -> list[tuple[str, int]]:
-            return self._corpus.locate(self._batches.window(number))
-
         numbers = range(first_example, first_example + self._batch_size)
         share = numbers[hosts.rank() :: hosts.count()]
-        own = list(chain.from_iterable(concurrently(origins, share, when=self._batches.is_remote)))
+        own = list(
+            chain.from_iterable(concurrently(self._batches.origins, share, when=self._batches.is_remote))
+        )
         lines = collections.defaultdict(set)
         for file, line in chain.from_iterable(hosts.gather(own)):
             lines[file].add(line)

@@ -13,6 +13,9 @@ class TrainSettings:
     tokens: int | None = key(
         None, "Length in input tokens. It replaces `steps`, until a later layer sets that.", ge=1
     )
+    epochs: float | None = key(
+        None, "Length in passes over the data, with an evaluation after each. It too replaces `steps`.", gt=0
+    )
     batch_size: int = key(32, "Sequences in a step, over all devices and microbatches.", ge=1)
     microbatches: int = key(
         1, "Pieces that a batch runs in, one after another, to save memory.", execution=True, ge=1
@@ -35,6 +38,9 @@ class TrainSettings:
     profile_steps: tuple[int, int] | None = key(
         None, "First and last step of a profiler trace, written beside TensorBoard's files.", execution=True
     )
+    wandb: str | None = key(
+        None, "Also log to this Weights & Biases project: `PROJECT` or `TEAM/PROJECT`.", execution=True
+    )
 
     def __post_init__(self) -> None:
         if self.batch_size % self.microbatches:
@@ -47,7 +53,7 @@ class TrainSettings:
 
     @property
     def length_key(self) -> str:
-        return "train.steps" if self.tokens is None else "train.tokens"
+        return "train.epochs" if self.epochs else "train.tokens" if self.tokens else "train.steps"
 
     def check_split(self, ways: int) -> None:
         """Each microbatch must divide evenly among `ways` devices."""
@@ -73,3 +79,21 @@ class EvalSettings:
     max_examples: int | None = key(
         None, "A cap on the held-out examples of each source.", execution=True, ge=1
     )
+    best: str | None = key(
+        None,
+        "A metric, such as `score` or `loss`. Its best checkpoint is kept, and is what the run opens as.",
+        execution=True,
+    )
+    patience: int | None = key(
+        None, "Stop after this many evaluations in a row that do not beat the best.", execution=True, ge=1
+    )
+    stride: int | None = key(
+        None,
+        "With it, `evaluate` scores a decoder's perplexity in windows that start this many tokens apart.",
+        execution=True,
+        ge=1,
+    )
+
+    def __post_init__(self) -> None:
+        if self.patience and not self.best:
+            raise InputError("eval.patience needs a metric to watch, such as --config.eval.best=loss")

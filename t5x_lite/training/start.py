@@ -1,27 +1,33 @@
 """Where a run's first state comes from: its own checkpoint, another run's, a MODEL, or the seed."""
 
 import logging
-from dataclasses import asdict
+from dataclasses import asdict, replace
 
 from t5x_lite.checkpoints.checkpoint import Checkpoint, DamagedCheckpointError, Progress
 from t5x_lite.checkpoints.metrics_log import read_rows
 from t5x_lite.checkpoints.run_directory import Record, RunDirectory, set_aside
-from t5x_lite.data.corpus import Corpus
+from t5x_lite.config.validate import to_tree
+from t5x_lite.data.tokenizers.base import Tokenizer
 from t5x_lite.hub.opening import open_model
 from t5x_lite.hub.pretrained import Pretrained
+from t5x_lite.hub.task_heads import without_other_head
 from t5x_lite.hub.warm_start import load_weights
-from t5x_lite.models.weights import Arrays, initialize
+from t5x_lite.models.weights import Arrays, Networks, initialize
 from t5x_lite.parallel import hosts
 from t5x_lite.training.agreement import open_together
 from t5x_lite.training.continuity import (
     check_fork,
+    check_fork_length,
     check_resume,
     check_same_data,
+    follows_data,
     warn_of_another_architecture,
 )
-from t5x_lite.training.corpus import fingerprints_of, model_tokenizer, open_data, run_tokenizer
+from t5x_lite.training.corpus import model_tokenizer, run_tokenizer
 from t5x_lite.training.experiment import Experiment
+from t5x_lite.training.opening import open_for_training
 from t5x_lite.training.program import Program
+from t5x_lite.training.run_data import RunData
 from t5x_lite.training.state import TrainState
 from t5x_lite.training.stored_config import ORIGIN_KEYS, stored_config
 from t5x_lite.training.trackers import Listener
@@ -44,7 +50,7 @@ class Start:
             self._source = run
             self._candidates = [Checkpoint(run.checkpoints, step) for step in reversed(steps)]
             self.progress = _latest_progress(self._candidates)
-            check_resume(run, experiment, self.progress)
+            check_resume(run, experiment, self.progress, is_settled=not follows_data(experiment))
         elif experiment.fork_from:
             self._source, step = RunDirectory.at_step(experiment.fork_from)
             self._candidates = [Checkpoint(self._source.checkpoints, step)]
@@ -54,32 +60,44 @@ class Start:
         elif experiment.init_from:
             self._model = open_model(experiment.init_from)
 
-    def open_data(self, listener: Listener) -> Corpus:
+    def open_data(self, listener: Listener) -> RunData:
         """With the tokenizer that the first weights were trained with."""
-        experiment, tokenizer = self._experiment, None
+        experiment, tokenizer, suggested = self._experiment, None, None
         if self._source:
             tokenizer = run_tokenizer(self._source, experiment)
         elif self._model:
-            tokenizer = model_tokenizer(self._model, experiment)
-        corpus = open_together(
-            lambda progress: open_data(experiment, tokenizer=tokenizer, progress=progress),
+            tokenizer, suggested = (
+                model_tokenizer(self._model, experiment),
+                self._model.config.get("objective"),
+            )
+        data = open_together(
+            lambda progress: open_for_training(experiment, tokenizer, progress, suggested),
             experiment.data,
-            experiment,
             listener.preparing,
         )
         if self._source and self.resumes:
-            check_same_data(self._source, fingerprints_of(corpus, experiment))
-        return corpus
+            check_same_data(self._source, data.fingerprints)
+            if follows_data(experiment):
+                check_resume(self._source, data.experiment, self.progress, is_settled=True)
+        elif self._source:
+            check_fork_length(data.experiment, self.progress)
+        return data
 
-    def state(self, program: Program) -> TrainState:
+    def state(self, program: Program, tokenizer: Tokenizer) -> TrainState:
         """If the latest checkpoint proves damaged, `progress` moves back to the one that is used."""
         if self._candidates:
             return self._restore(program)
+        experiment, networks = program.experiment, program.networks
         if self._model:
-            return program.state.fresh(pretrained_weights(self._model, program))
-        return program.state.fresh(initialize(program.networks.weights, self._experiment.seed, program.mesh))
+            task = to_tree(replace(experiment, objective=experiment.objective.unwrapped()))["objective"]
+            weights = pretrained_weights(without_other_head(self._model, task), program)
+        else:
+            weights = initialize(networks.weights, experiment.seed, program.mesh)
+        return program.state.fresh(
+            experiment.objective.first_weights(weights, networks, program.mesh, tokenizer)
+        )
 
-    def write_record(self, run: RunDirectory, program: Program, corpus: Corpus) -> None:
+    def write_record(self, run: RunDirectory, program: Program, data: RunData) -> None:
         """Until there is a checkpoint nothing relies on these files, so a kill between them does no harm."""
         config, start = stored_config(program.experiment), asdict(self.progress)
         if self.resumes:
@@ -88,7 +106,7 @@ class Start:
             config["tokenizer"]["path"], start = earlier.config["tokenizer"]["path"], earlier.start
         elif self._source:
             config["fork_from"] = f"{self._source.path.absolute()}@{self.progress.step}"
-        record = Record(config, fingerprints_of(corpus, program.experiment), start)
+        record = Record(config, data.fingerprints, start)
         if not self.resumes and run.spikes_file.exists() and run.read_record() != record:
             set_aside(run.spikes_file, "earlier")
         if not self.resumes and read_rows(run.metrics_file) and run.read_record().config != config:
@@ -98,7 +116,7 @@ class Start:
             )
         run.write_record(record)
         if not (self.resumes and run.tokenizer.is_dir()):
-            corpus.tokenizer.save(run.tokenizer)
+            data.tokenizer.save(run.tokenizer)
 
     def _restore(self, program: Program) -> TrainState:
         """From the latest whole checkpoint. Damaged ones are set aside only once an earlier one has opened."""
@@ -119,10 +137,14 @@ class Start:
 
 
 def pretrained_weights(model: Pretrained, program: Program) -> Arrays:
-    experiment, tokens = program.experiment, program.setup.vocabulary.size
-    weights = load_weights(model, program.networks.weights, program.mesh, seed=experiment.seed, tokens=tokens)
+    """Those of networks that only serve training, such as a teacher, are not looked for in the MODEL."""
+    experiment, tokens, weights = program.experiment, program.setup.vocabulary.size, program.networks.weights
+    own = Networks(experiment.objective.unwrapped().networks(program.model)).weights
+    sought = {name: weight for name, weight in weights.items() if name in own}
+    loaded = load_weights(model, sought, program.mesh, seed=experiment.seed, tokens=tokens)
     warn_of_another_architecture(model, experiment)
-    return weights
+    others = {name: weight for name, weight in weights.items() if name not in own}
+    return loaded | initialize(others, experiment.seed, program.mesh)
 
 
 def _latest_progress(checkpoints: list[Checkpoint]) -> Progress:

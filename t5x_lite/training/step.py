@@ -9,6 +9,7 @@ import optax
 from t5x_lite.models.weights import Arrays, Networks
 from t5x_lite.objectives.base import Objective, Step
 from t5x_lite.objectives.example import Batch
+from t5x_lite.objectives.tasks.base import Task
 from t5x_lite.parallel.sharding import constrain
 from t5x_lite.training.optimizers.base import Optimizer
 from t5x_lite.training.optimizers.update import updated
@@ -47,13 +48,15 @@ class Steps:
 
     def gradients(self, state: TrainState, batch: Batch) -> tuple[Arrays, Arrays]:
         """The whole batch's gradient, and each term's mean loss."""
-        coefficients = self.objective.terms()
+        batch, coefficients = self.objective.weighed(batch), self.objective.terms()
         totals = {term: batch[f"{term}_weights"].sum() for term in coefficients}
         scales = {term: 1 / jnp.where(total > 0, total, 1) for term, total in totals.items()}
 
         def share(trained: Arrays, rows: Batch) -> tuple[jax.Array, Arrays]:
             networks = self.networks.bind(trained | state.frozen)
-            terms = self.objective.loss(networks, rows, Step(state.step, rows["seed"], training=True))
+            terms = self.objective.loss(
+                networks, rows, Step(state.step, rows["seed"], training=True, last=self.last_step)
+            )
             total = sum(coefficients[name] * scales[name] * term.total for name, term in terms.items())
             means = {name: scales[name] * _weighted(term.losses, rows, name) for name, term in terms.items()}
             return jnp.asarray(total), means
@@ -71,10 +74,15 @@ class Steps:
         return jax.lax.scan(lambda sums, rows: (optax.tree.add(sums, of_rows(rows)), None), zeros, pieces)[0]
 
     def evaluate(self, weights: Arrays, batch: Batch) -> Arrays:
-        """Each term's weighted sum of losses, without dropout."""
-        step = Step(jnp.asarray(self.last_step), batch["seed"], training=False)
-        terms = self.objective.loss(self.networks.bind(weights), batch, step)
-        return {name: _weighted(term.losses, batch, name) for name, term in terms.items()}
+        """Each term's weighted sum of losses, without dropout, and of a task its `<term>_outputs` too."""
+        step = Step(jnp.asarray(self.last_step), batch["seed"], training=False, last=self.last_step)
+        objective = self.objective.unwrapped()
+        terms = objective.loss(self.networks.bind(weights), batch, step)
+        results = {name: _weighted(term.losses, batch, name) for name, term in terms.items()}
+        for name, term in terms.items():
+            if isinstance(objective, Task) and isinstance(term.outputs, jax.Array):
+                results[f"{name}_outputs"] = term.outputs
+        return results
 
 
 def _weighted(losses: jax.Array, batch: Batch, term: str) -> jax.Array:

@@ -3,45 +3,48 @@
 import logging
 
 from t5x_lite.checkpoints.checkpoint import Progress
-from t5x_lite.data.corpus import Corpus
+from t5x_lite.config.validate import to_tree
 from t5x_lite.hub.matching import export_outlook
+from t5x_lite.models.weights import Networks
 from t5x_lite.objectives import OBJECTIVES
-from t5x_lite.training.batches import TrainingBatches
 from t5x_lite.training.optimizers import OPTIMIZERS
 from t5x_lite.training.program import Program
+from t5x_lite.training.run_data import RunData
 
 logger = logging.getLogger(__name__)
 
 
-def announce(program: Program, corpus: Corpus, batches: TrainingBatches, start: Progress) -> None:
-    experiment = program.experiment
-    examples = start.examples + (program.last_step - start.step) * experiment.train.batch_size
-    drawn_tokens = round(examples * batches.raw_tokens_per_example)  # raw text, not the tokens in its rows
-    for line in _summary(program, corpus, start, drawn_tokens):
+def announce(program: Program, data: RunData, start: Progress) -> None:
+    optimizer, last_step = program.experiment.optimizer, program.last_step
+    rows = start.examples + (last_step - start.step) * program.experiment.train.batch_size
+    for line in _summary(program, data, start, rows):
         logger.info(line)
-    corpus.warn_of_repeats(drawn_tokens)
-    optimizer = experiment.optimizer
-    if optimizer.warmup_steps > program.last_step and optimizer.warmup_from < 1:
+    data.check(rows)
+    if optimizer.warmup(last_step) > last_step and optimizer.warmup_from < 1:
         logger.warning(f"The run ends before its {optimizer.warmup_steps:,} optimizer.warmup_steps do.")
 
 
-def _summary(program: Program, corpus: Corpus, start: Progress, drawn_tokens: int) -> list[str]:
+def _summary(program: Program, data: RunData, start: Progress, rows: int) -> list[str]:
     experiment, model, mesh = program.experiment, program.model, program.mesh
-    own, everything = program.networks.count("model."), program.networks.count()
+    everything, result = program.networks.count(), experiment.objective.unwrapped()
+    own = Networks(result.networks(model)).count("" if experiment.task else "model.")
     helpers = f" (and {everything - own:,} that only serve training)" if everything > own else ""
     axes = " × ".join(f"{axis} {size}" for axis, size in mesh.shape.items())
-    passes = corpus.epochs(drawn_tokens)
+    passes = data.epochs(rows)
     epochs = ", ".join(
         f"{count:{'.3g' if count < 100 else ',.0f'}} epochs" + (f" of {name}" if len(passes) > 1 else "")
         for name, count in passes.items()
     )
     tokens = start.tokens + (program.last_step - start.step) * experiment.tokens_per_step
+    objective = to_tree(experiment)["objective"]
+    outlook = export_outlook(
+        model, program.networks.weights, data.tokenizer, experiment.data.length, objective
+    )
     return [
         f"Model     {model.layout.replace('_', '-')} with {own:,} parameters{helpers}",
         f"Training  {OBJECTIVES.name_of(experiment.objective)} with {OPTIMIZERS.name_of(experiment.optimizer)}: "
         f"{program.last_step:,} steps of {experiment.train.batch_size} × {experiment.data.length}, {tokens:,} tokens",
-        f"Data      {corpus.train_tokens:,} tokens ({epochs}), {corpus.held_out_tokens:,} held out, "
-        f"a vocabulary of {corpus.tokenizer.vocabulary.size:,}",
+        f"Data      {data.describe(epochs)}, a vocabulary of {data.tokenizer.vocabulary.size:,}",
         f"Mesh      {mesh.size} × {mesh.local_devices[0].device_kind} as {axes}, in {model.dtype}",
-        f"Export    {export_outlook(model, program.networks.weights, corpus.tokenizer, experiment.data.length)}",
+        f"Export    {outlook}",
     ]

@@ -1,6 +1,7 @@
 """Sets a run up, and sees it through."""
 
 import logging
+from collections.abc import Sequence
 from contextlib import ExitStack, closing, nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -8,13 +9,13 @@ from pathlib import Path
 import jax
 from jax.sharding import Mesh
 
-from t5x_lite.checkpoints.checkpoint import Saver
+from t5x_lite.checkpoints.checkpoint import Progress, Saver
 from t5x_lite.checkpoints.metrics_log import Row, read_rows
 from t5x_lite.checkpoints.run_directory import RunDirectory, split_step
 from t5x_lite.parallel import hosts
 from t5x_lite.parallel.mesh import batch_ways
 from t5x_lite.training.agreement import require_same_config, require_shared
-from t5x_lite.training.batches import TrainingBatches
+from t5x_lite.training.best import BestTracker
 from t5x_lite.training.compiler import explained_failures, use_compile_cache
 from t5x_lite.training.evaluation import Evaluator
 from t5x_lite.training.experiment import Experiment
@@ -27,7 +28,7 @@ from t5x_lite.training.start import Start
 from t5x_lite.training.state import TrainState
 from t5x_lite.training.stopping import Stopper
 from t5x_lite.training.summary import announce
-from t5x_lite.training.trackers import Listener, Silence, Trackers
+from t5x_lite.training.trackers import Listener, Silence, Trackers, check_trackers
 
 logger = logging.getLogger(__name__)
 
@@ -37,7 +38,9 @@ class Outcome:
     step: int  # the latest checkpoint's
     finished: bool  # False if `train.max_hours` or a signal stopped it
     signal: int | None
-    metrics: Row  # the latest value of each
+    metrics: Row  # the latest value of each, but for the evaluation of the best step, if there is one
+    best_step: int | None = None  # by `eval.best`
+    stopped_early: bool = False  # by `eval.patience`, which counts as finished
 
 
 def train(experiment: Experiment, workdir: str | Path, listener: Listener | None = None) -> Outcome:
@@ -45,16 +48,26 @@ def train(experiment: Experiment, workdir: str | Path, listener: Listener | None
     run, stopper = RunDirectory(workdir), Stopper(experiment.train.max_hours)
     require_same_config(experiment, workdir=str(run.path.absolute()))
     mesh = _checked_mesh(experiment)
+    check_trackers(experiment.train)
     use_compile_cache()
     listener = listener if listener and hosts.is_first() else Silence()
     with run.claim() if hosts.is_first() else nullcontext(), explained_failures():
         hosts.on_first(lambda: set_aside_spiked(run))
         trainer = _Trainer(run, experiment, mesh, stopper, listener)
-        step = trainer.train()
-    latest = hosts.on_first(
-        lambda: {name: value for row in read_rows(run.metrics_file) for name, value in row.items()}
+        progress = trainer.train()
+    best_step = progress.best["step"] if progress.best else None
+    metrics = hosts.on_first(lambda: latest_metrics(read_rows(run.metrics_file), best_step))
+    stopped_early = trainer.has_finished(progress) and progress.step < trainer.program.last_step
+    return Outcome(
+        progress.step, trainer.has_finished(progress), stopper.signal, metrics, best_step, stopped_early
     )
-    return Outcome(step, step >= trainer.program.last_step, stopper.signal, latest)
+
+
+def latest_metrics(rows: Sequence[Row], best_step: int | None) -> Row:
+    best = [row for row in rows if row["step"] == best_step and "eval_loss" in row]
+    return {name: value for row in (*rows, *best) for name, value in row.items()} | (
+        {"step": rows[-1]["step"]} if rows else {}
+    )
 
 
 def _checked_mesh(experiment: Experiment) -> Mesh:
@@ -68,27 +81,30 @@ class _Trainer:
     def __init__(
         self, run: RunDirectory, experiment: Experiment, mesh: Mesh, stopper: Stopper, listener: Listener
     ) -> None:
-        self._run, self._experiment, self._stopper, self._listener = run, experiment, stopper, listener
+        self._run, self._stopper, self._listener = run, stopper, listener
         self._start = start = Start(experiment, run)
-        self._corpus = corpus = start.open_data(listener)
+        self._data = data = start.open_data(listener)
+        self._experiment = experiment = data.experiment
         self.program = Program(
-            experiment, corpus.tokenizer.vocabulary, mesh, experiment.last_step(start.progress)
+            experiment, data.tokenizer.vocabulary, mesh, experiment.last_step(start.progress)
         )
-        self._batches = TrainingBatches(experiment.objective, self.program.setup, experiment.seed, corpus)
-        corpus.check_fills_a_batch(experiment.train.batch_size, self._batches.raw_tokens_per_example)
-        announce(self.program, corpus, self._batches, start.progress)
+        self._best = BestTracker(experiment.eval, data.fingerprints["held_out"])
+        announce(self.program, data, start.progress)
 
-    def train(self) -> int:
-        """The step that it reached. A rollback is a resume, from before the spike."""
-        run, start, program = self._run, self._start, self.program
-        state = start.state(program)
-        if (step := start.progress.step) >= program.last_step:
-            return step
-        logger.info(f"Continuing from step {step:,}. Compiling." if step else "Compiling.")
-        compiled, evaluator = program.lower_train_step().compile(), Evaluator(program, self._corpus)
-        hosts.on_first(lambda: start.write_record(run, program, self._corpus))
+    def train(self) -> Progress:
+        """How far it came. A rollback is a resume, from before the spike."""
+        run, start, program, data = self._run, self._start, self.program, self._data
+        state = start.state(program, data.tokenizer)
+        if self.has_finished(progress := self._progress_of(start)):
+            return progress
+        logger.info(f"Continuing from step {progress.step:,}. Compiling." if progress.step else "Compiling.")
+        evaluator = data.evaluator(program)
+        if self._experiment.eval.best:
+            self._best.check(evaluator(state.weights, trial=True))
+        compiled = program.lower_train_step().compile()
+        hosts.on_first(lambda: start.write_record(run, program, data))
         require_shared(run)
-        rollbacks = Rollbacks(run, self._experiment, self._corpus, self._batches)
+        rollbacks = Rollbacks(run, self._experiment, data.batches)
         with self._stopper:  # outermost, so that a signal does not cut the last save short
             while True:
                 try:
@@ -96,7 +112,15 @@ class _Trainer:
                 except LastingSpike as spike:
                     rollbacks.add(spike, start.progress)
                 start = Start(self._with_its_fork_step(), run)
-                state = start.state(program)
+                state = start.state(program, data.tokenizer)
+
+    def has_finished(self, progress: Progress) -> bool:
+        return progress.step >= self.program.last_step or self._best.has_stalled(progress.best)
+
+    def _progress_of(self, start: Start) -> Progress:
+        if not (best := start.progress.best):
+            return start.progress
+        return replace(start.progress, best=self._best.carried_over(best, hosts.on_first(self._run.steps)))
 
     def _with_its_fork_step(self) -> Experiment:
         """A source that was named without a step may have trained on since the fork."""
@@ -112,8 +136,8 @@ class _Trainer:
         skips: list[Skip],
         step: jax.stages.Compiled,
         evaluator: Evaluator,
-    ) -> int:
-        run, experiment, progress = self._run, self._experiment, start.progress
+    ) -> Progress:
+        run, experiment, progress = self._run, self._experiment, self._progress_of(start)
         trackers = None
         with ExitStack() as opened:
             if hosts.is_first():
@@ -121,7 +145,17 @@ class _Trainer:
                 trackers = opened.enter_context(closing(Trackers(run, last_row, self._listener)))
             saver = opened.enter_context(closing(Saver(run, experiment.checkpoint, experiment.spikes.reach)))
             profiler = Profiler(experiment.train.profile_steps, trackers.trace_folder if trackers else None)
-            loop = Loop(self.program, evaluator, state, progress, skips, saver, trackers)
+            loop = Loop(
+                self.program,
+                evaluator,
+                state,
+                progress,
+                skips,
+                saver,
+                trackers,
+                self._best,
+                self._data.rows_per_epoch,
+            )
             self._listener.started(progress.step, self.program.last_step)
-            loop.run(step, self._batches, self._stopper, profiler)
-        return loop.progress.step
+            loop.run(step, self._data.batches, self._stopper, profiler)
+        return loop.progress

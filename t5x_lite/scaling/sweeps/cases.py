@@ -15,10 +15,10 @@ from t5x_lite.data.tokenizers.loading import load_tokenizer
 from t5x_lite.data.tokenizers.settings import TokenizerSettings
 from t5x_lite.objectives import OBJECTIVES
 from t5x_lite.scaling.sweeps.directory import Case, SweepDirectory
-from t5x_lite.training.batches import TrainingBatches
-from t5x_lite.training.corpus import fingerprints_of, open_data
+from t5x_lite.training.corpus import open_data
 from t5x_lite.training.experiment import Experiment
-from t5x_lite.training.program import setup_for
+from t5x_lite.training.opening import open_for_training
+from t5x_lite.training.run_data import RunData, TextData
 from t5x_lite.training.start import Start
 from t5x_lite.training.stored_config import stored_config
 from t5x_lite.training.trackers import Listener
@@ -42,17 +42,20 @@ class CaseOpener:
         }
         self._corpora: dict[str, Corpus] = {}
 
-    def open(self, name: str, preset: str | None, values: Tree, experiment: Experiment) -> Case:
+    def open(
+        self, name: str, preset: str | None, values: Tree, experiment: Experiment
+    ) -> tuple[Case, Experiment]:
+        """Also gives the experiment with the keys that follow its data filled in."""
         if experiment.init_from or experiment.fork_from:
-            corpus, folder = Start(experiment, None).open_data(self._listener), None
+            data, folder = Start(experiment, None).open_data(self._listener), None
         else:
-            corpus = self._corpus(experiment)
-            folder = corpus.tokenizer.fingerprint[:12]
-            self.tokenizers[folder] = corpus.tokenizer
-        vocabulary = corpus.tokenizer.vocabulary
-        setup = setup_for(experiment.fitted_to(vocabulary.size), vocabulary)
-        text = TrainingBatches(experiment.objective, setup, experiment.seed, corpus).raw_tokens_per_example
-        fingerprints = fingerprints_of(corpus, experiment)
+            data = (
+                self._task_data(experiment)
+                if experiment.task
+                else TextData(experiment, self._corpus(experiment))
+            )
+            folder = data.tokenizer.fingerprint[:12]
+            self.tokenizers[folder] = data.tokenizer
         return Case(
             name=name,
             preset=preset,
@@ -60,11 +63,17 @@ class CaseOpener:
             given=list(values),
             config=stored_config(experiment),
             tokenizer=folder,
-            vocabulary_size=vocabulary.size,
-            fingerprints=fingerprints,
-            group=_group(experiment, fingerprints),
-            epochs_per_sequence=text * max(corpus.epochs(1).values()),
-        )
+            vocabulary_size=data.tokenizer.vocabulary.size,
+            fingerprints=data.fingerprints,
+            group=_group(experiment, data.fingerprints),
+            epochs_per_sequence=max(data.epochs(1).values()),
+        ), data.experiment
+
+    def _task_data(self, experiment: Experiment) -> RunData:
+        data = open_for_training(experiment, self._trained.get(experiment.tokenizer))
+        if not experiment.tokenizer.path:
+            self._trained[experiment.tokenizer] = data.tokenizer
+        return data
 
     def _corpus(self, experiment: Experiment) -> Corpus:
         settings, progress = experiment.tokenizer, self._listener.preparing
@@ -115,6 +124,8 @@ def _word(value: Any) -> str:
 
 def _group(experiment: Experiment, fingerprints: dict[str, str]) -> str:
     """Keys at their defaults are left out, so that a release that adds one renames no group."""
+    if experiment.task:  # its scores compare between any models that are given the same examples
+        return f"task-{fingerprints['examples'][:6]}"
     objective, name = experiment.objective, OBJECTIVES.name_of(experiment.objective)
     defaults = {field.name: field.default for field in fields(objective)}
     task = {key: value for key, value in identity(objective).items() if value != defaults.get(key)}

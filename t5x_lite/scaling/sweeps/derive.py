@@ -134,6 +134,8 @@ class Deriver:
         keys: Tree = {}
         if rules.warmup_share is not None and not rules.branch:
             keys["optimizer.warmup_steps"] = round(steps * rules.warmup_share)
+        if base.train.epochs:
+            keys["train.epochs"] = None
         if not base.optimizer.depends_on_run_length:  # its last loss would be that of an unfinished run
             keys["optimizer.schedule"] = "stable_decay"
         keys = self._free(keys) | {
@@ -142,10 +144,10 @@ class Deriver:
             "train.tokens": None,
         }
         optimizer = with_keys(base, keys).optimizer
-        if steps <= optimizer.warmup_steps:
+        if steps <= optimizer.warmup(steps):
             raise InputError(
                 f"A run of {tokens:,.0f} tokens has {steps:,} step(s) of {batch} × {base.data.length}, and none after "
-                f"its warm-up of {optimizer.warmup_steps:,}. Ask for longer runs, or lower optimizer.warmup_steps "
+                f"its warm-up of {optimizer.warmup(steps):,}. Ask for longer runs, or lower optimizer.warmup_steps "
                 "or train.batch_size."
             )
         if rules.branch and optimizer.schedule != "stable_decay":

@@ -55,9 +55,10 @@ def plan_sweep(request: Request, directory: SweepDirectory, listener: Listener) 
         tree, shown = to_tree(experiment), preset if len(settings.presets) > 1 else None
         values = {key: value_at(tree, key) for key in request.varied}
         name = old.name if old else case_name(shown, values, taken=cases)
-        cases[name] = case = _with_values(opener.open(name, preset, values, experiment), varied, tree)
+        opened, settled = opener.open(name, preset, values, experiment)
+        cases[name] = case = _with_values(opened, varied, tree)
         changes.refuse(changes.of_data(old or case, case), directory)
-        asked |= _runs_of(case, experiment, rules, settings.points)
+        asked |= _runs_of(case, settled, rules, settings.points)
     for name, run in begun.items():
         changes.refuse(changes.of_run(run, asked.get(name, run)), directory)
 

@@ -132,6 +132,8 @@ class _Runner:
         if outcome.status == "finished":
             loss = outcome.metrics.get("eval_loss")
             score = "" if loss is None else f" with a held-out loss of {loss:.4f}"
+            if (value := outcome.metrics.get("eval_score")) is not None:
+                score = f" with a score of {value:.4f}"
             logger.info(f"{count} {run.name} finished{score} in {outcome.seconds:,.0f} s")
         else:
             logger.warning(

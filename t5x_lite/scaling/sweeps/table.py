@@ -24,11 +24,16 @@ class SweepRow(Figures):
     case: str
     varied: dict[str, Any]
     loss: float | None  # held out, at the end of a finished run
-    metrics: dict[str, float | None]  # of the last evaluation
+    metrics: dict[str, float | None]  # of the best evaluation if the run tracks one, and else of the last
     first_step: int  # past 0 for a fork
     seconds: float | None
     train_seconds: float | None
     peak_memory_bytes: int | None
+
+    @property
+    def score(self) -> float | None:
+        """A finished task's main metric."""
+        return self.metrics.get("eval_score") if self.status == "finished" else None
 
     def cells(self) -> dict[str, Any]:
         """Flat, with what tells runs apart first."""

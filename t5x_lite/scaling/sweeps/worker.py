@@ -54,7 +54,8 @@ def _train(folder: RunFolder) -> Outcome:
     from t5x_lite.training.train import train
 
     try:
-        result = train(load_config(folder.config_file, workdir=folder.path), folder.path)
+        experiment = load_config(folder.config_file, workdir=folder.path)
+        result = train(experiment, folder.path)
     except DivergedError as error:
         return Outcome("diverged", str(error).partition(". ")[0] + ".")
     except Exception as error:
@@ -64,11 +65,12 @@ def _train(folder: RunFolder) -> Outcome:
     if not result.finished:
         return Outcome("pending")
     rows = RunDirectory(folder.path).read_record().config["model"]["vocab_size"]
-    problem = divergence(result.metrics, rows)
+    # A task's loss need not be over the vocabulary: a regression's has no bound.
+    problem = divergence(result.metrics, math.inf if experiment.task else rows)
     return Outcome("diverged" if problem else "finished", problem)
 
 
-def divergence(metrics: Row, vocabulary_size: int) -> str | None:
+def divergence(metrics: Row, vocabulary_size: float) -> str | None:
     """A run can blow up and stay finite. Even an untrained model is within about 1 of a uniform guess."""
     name = next(name for name in ("eval_token_loss", "eval_loss", "token_loss", "loss") if name in metrics)
     loss, uniform = metrics[name], math.log(vocabulary_size)
@@ -83,7 +85,9 @@ def _measured(outcome: Outcome, run: RunDirectory) -> Outcome:
     if not run.holds_run():
         return outcome
     first_step, rows = run.read_record().start.get("step", 0), read_rows(run.metrics_file)
-    evaluations = [{name: value for name, value in row.items() if name.startswith("eval_")} for row in rows]
+    best = run.best_step()
+    scored = [row for row in rows if best in (None, row["step"])]
+    evaluations = [{name: value for name, value in row.items() if name.startswith("eval_")} for row in scored]
     timed = [row for row in rows if "step_seconds" in row]
     since = [first_step, *(row["step"] for row in timed)]
     seconds = sum(row["step_seconds"] * (row["step"] - step) for row, step in zip(timed, since, strict=False))

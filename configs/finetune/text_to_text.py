@@ -1,0 +1,16 @@
+"""Any task as a text in and a text out, scored by exact match.
+
+t5x-lite train --config finetune/text_to_text --config.init_from=google-t5/t5-small \
+    --config.data.train=train.jsonl --config.objective.template='question: {question}' --workdir runs/answers
+
+The learning rate suits T5. BART and the GPTs want about 5e-5.
+"""
+
+from ml_collections import ConfigDict
+
+from t5x_lite.config.finetuning import FINETUNE
+from t5x_lite.config.presets import preset
+
+
+def get_config() -> ConfigDict:
+    return preset(FINETUNE, {"objective": {"name": "text_to_text"}, "optimizer": {"learning_rate": 3e-4}})

@@ -1,0 +1,1 @@
+"""Objectives whose examples come from labelled records, and not from windows of text."""

@@ -1,0 +1,175 @@
+"""A label or a score for one text, or for a pair."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Literal, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from flax import nnx
+
+from t5x_lite.config.keys import key
+from t5x_lite.data.labelled import labels
+from t5x_lite.data.labelled.classes import Labelled, read_labelled
+from t5x_lite.data.labelled.glue import glue_task
+from t5x_lite.data.sources.settings import ReadSettings
+from t5x_lite.data.tokenizers.base import Tokenizer
+from t5x_lite.data.tokenizers.frames import frame_for
+from t5x_lite.errors import InputError
+from t5x_lite.hub.task_heads import usual_activation
+from t5x_lite.kernels.dropout import Seeds, branch, dropout
+from t5x_lite.metrics.classes import class_metrics, score_metrics
+from t5x_lite.models.layers import ACTIVATIONS, Hidden, Linear
+from t5x_lite.models.settings import ModelSettings
+from t5x_lite.models.transformer import Transformer
+from t5x_lite.objectives.base import Setup, Step, Term, at_positions
+from t5x_lite.objectives.example import Batch, Example, joined, model_inputs
+from t5x_lite.objectives.tasks.base import Task, text_arrays
+from t5x_lite.objectives.tasks.pieces import Encoding, Piece
+from t5x_lite.objectives.text_to_text import decoder_start
+
+_HEAD_BRANCH = 100  # of the dropout seeds, past the model's own
+
+
+class ClassHead(nnx.Module):
+    """Transformers' sequence classifiers, which differ only in their first layer."""
+
+    def __init__(self, settings: ModelSettings, activation: str, outputs: int) -> None:
+        self.activation, self.dropout = activation, settings.dropout
+        self.uses_pooler = settings.pooler and activation == "tanh"
+        width, has_own = settings.d_model, activation != "none" and not self.uses_pooler
+        self.transform = Linear(settings, (width, width), ("embed", None), bias=True) if has_own else None
+        self.output = Linear(settings, (width, outputs), ("embed", None), bias=settings.layout != "decoder")
+
+    def __call__(self, x: Hidden, model: Transformer, seeds: Seeds | None) -> jax.Array:
+        if self.uses_pooler and model.pooler is not None:
+            x = model.pooler(x)
+        elif self.transform is not None:
+            x = (ACTIVATIONS | {"tanh": jnp.tanh})[self.activation](self.transform(x))
+        return self.output(dropout(x, self.dropout, seeds).astype(jnp.float32))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Classify(Task[Labelled]):
+    layouts = ("encoder", "decoder", "encoder_decoder")
+    source_keys = ("text_columns", "label_column")
+
+    text_columns: tuple[str, ...] | None = key(None, "The column of the text, or of each of a pair.")
+    label_column: str | None = key(None, "The column of the label or the score.")
+    glue: str | None = key(None, "A GLUE task, such as mrpc. It brings its columns, labels and metrics.")
+    labels: tuple[str, ...] | None = key(None, "The labels' names, in order. None finds them in the data.")
+    regression: bool | None = key(None, "Predict a score, not a label. None tells from the data.")
+    head_activation: Literal["tanh", "relu", "gelu", "gelu_tanh", "silu", "squared_relu", "none"] | None = (
+        key(
+            None, "After the head's first layer, which `none` leaves out. By default, as Transformers has it."
+        )
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.glue:
+            glue_task(self.glue)
+        if self.labels is not None and not 2 <= len(set(self.labels)) == len(self.labels):
+            raise InputError(f"objective.labels cannot be {list(self.labels)}. Give two or more, each once.")
+        if self.labels and self.regression:
+            raise InputError("A regression has no labels: add --config.objective.labels=None")
+
+    def read(self, paths: Sequence[str], settings: ReadSettings) -> Sequence[Labelled]:
+        return read_labelled(
+            paths, settings, text_columns=self.text_columns, label_column=self.label_column, glue=self.glue
+        )
+
+    def texts(self, record: Labelled) -> Sequence[str]:
+        return record.texts
+
+    def fitted_to(self, records: Sequence[Labelled], model: ModelSettings) -> Self:
+        names, regression = self.labels, self.regression
+        if names is None and not regression:
+            if self.glue:
+                names = glue_task(self.glue).labels
+            elif regression is False or not labels.are_scores(records):
+                names = labels.find_labels(records)
+        return replace(self, labels=names, regression=names is None, head_activation=self._activation(model))
+
+    def encode(self, records: Sequence[Labelled], tokenizer: Tokenizer, setup: Setup) -> Sequence[Encoding]:
+        return self.encode_texts([record.texts for record in records], tokenizer, setup, self._gold(records))
+
+    def encode_texts(
+        self,
+        texts: Sequence[Sequence[str]],
+        tokenizer: Tokenizer,
+        setup: Setup,
+        gold: np.ndarray | None = None,
+    ) -> list[Encoding]:
+        """Each of `texts` is one text or a pair."""
+        frame, encodings = frame_for(tokenizer, setup.model), []
+        for index, pair in enumerate(texts):
+            framed = frame.fit(tokenizer.encode_batch(pair), setup.length)
+            # GPT-2 frames nothing, so an empty text would leave no token to read the label from.
+            ids = framed.ids if len(framed.ids) else joined([setup.vocabulary.eos])
+            types = framed.types if frame.has_types and len(framed.ids) else None
+            encodings.append(
+                Encoding([self._piece(ids, types, 0 if gold is None else gold[index], setup)], framed.cut)
+            )
+        return encodings
+
+    def sample(self, ids: np.ndarray, setup: Setup) -> Piece:
+        return self._piece(ids, None, ids[0] % 2, setup)
+
+    def target_room(self, setup: Setup) -> int:
+        return setup.length if setup.model.layout == "encoder_decoder" else 0
+
+    def networks(self, model: ModelSettings) -> dict[str, nnx.Module]:
+        outputs = 1 if self.regression else len(self.labels or "01")
+        head = ClassHead(model, self._activation(model), outputs)
+        return {"model": Transformer(model, vocabulary_head=False), "class_head": head}
+
+    def terms(self) -> dict[str, float]:
+        return {"label": 1.0}
+
+    def loss(self, networks: Mapping[str, Any], batch: Batch, step: Step) -> dict[str, Term]:
+        model, seeds, gold = networks["model"], step.dropout_seeds, batch["labels"]
+        hidden = model(*model_inputs(batch), seeds)
+        # Under causal attention, only the last token has seen them all.
+        summaries = at_positions(hidden, batch["first_tokens" if model.decoder is None else "last_tokens"])
+        logits = networks["class_head"](summaries, model, branch(seeds, _HEAD_BRANCH))
+        if self.regression:
+            trained = losses = jnp.square(logits[..., 0] - gold)
+        else:
+            losses = optax.softmax_cross_entropy_with_integer_labels(logits, gold)
+            log_z = jax.nn.logsumexp(logits, -1)
+            smoothing = self.label_smoothing * (log_z - logits.mean(-1) - losses)
+            trained = losses + smoothing + self.z_loss * jnp.square(log_z)
+        return {"label": Term(jnp.sum(trained * batch["label_weights"]), losses, logits)}
+
+    def predict(self, encoding: Encoding, outputs: Sequence[Example], tokenizer: Tokenizer) -> float:
+        logits = outputs[0]["label"]
+        return float(logits[0]) if self.regression else int(logits.argmax())
+
+    def score(self, records: Sequence[Labelled], predictions: Sequence[float]) -> dict[str, float]:
+        predicted, gold = np.array(predictions), self._gold(records)
+        metrics = (
+            class_metrics(predicted, gold, len(self.labels))
+            if self.labels
+            else score_metrics(predicted, gold)
+        )
+        known_by = glue_task(self.glue).metrics if self.glue else ()
+        return {name: metrics[name] for name in known_by if name in metrics} | metrics
+
+    def _activation(self, model: ModelSettings) -> Any:
+        return self.head_activation or usual_activation(model)
+
+    def _gold(self, records: Sequence[Labelled]) -> np.ndarray:
+        return labels.label_ids(records, self.labels) if self.labels else labels.scores(records)
+
+    def _piece(self, ids: np.ndarray, types: np.ndarray | None, label: float, setup: Setup) -> Piece:
+        values = {
+            "labels": np.array(label, np.float32 if self.regression else np.int32),
+            "label_weights": np.array(1, np.float32),
+        }
+        shifted = (
+            {"decoder_inputs": joined([decoder_start(setup)], ids[:-1])} if self.target_room(setup) else {}
+        )
+        return Piece(text_arrays(ids, types, setup), values, shifted)

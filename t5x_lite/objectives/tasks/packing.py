@@ -1,0 +1,61 @@
+"""Which pieces share a row, in each epoch. Stored runs rely on it: a change needs a new `PACKING_VERSION`."""
+
+import collections
+from collections.abc import Sequence
+
+from t5x_lite.data.permutation import Permutation
+from t5x_lite.objectives.tasks.pieces import Room
+
+PACKING_VERSION = 1
+
+_OPEN_ROWS = 16  # with more, rows get little fuller, and lengths sort themselves into rows
+
+
+def plan_rows(sizes: Sequence[Room], room: Room, order: Sequence[int]) -> list[list[int]]:
+    """Each piece in `order` goes to the first of a few open rows that it fits."""
+    rows: list[list[int]] = []
+    free: dict[int, tuple[int, int]] = {}  # tokens and targets, by open row
+    for piece in order:
+        tokens, targets, _ = sizes[piece]
+        row = next((row for row, left in free.items() if tokens <= left[0] and targets <= left[1]), len(rows))
+        if row == len(rows):
+            if len(free) == _OPEN_ROWS:
+                del free[min(free, key=free.__getitem__)]
+            rows.append([])
+            free[row] = room.tokens, room.targets
+        rows[row].append(piece)
+        free[row] = free[row][0] - tokens, free[row][1] - targets
+        if len(rows[row]) == room.values:
+            del free[row]
+    return rows
+
+
+class Packing:
+    """Endless rows, with each piece once in each epoch.
+
+    The rows are planned once, so every epoch and every seed has as many. Each epoch then shuffles the rows, and
+    deals the pieces of each size anew among the places of that size, so that they do not keep the same company.
+    """
+
+    def __init__(self, sizes: Sequence[Room], room: Room, key: str) -> None:
+        self._key, self._sizes = key, sizes
+        self._rows = plan_rows(sizes, room, shuffled(len(sizes), "plan"))
+        self._alike: dict[Room, list[int]] = collections.defaultdict(list)
+        self._ranks = []
+        for piece, size in enumerate(sizes):
+            self._ranks.append(len(self._alike[size]))
+            self._alike[size].append(piece)
+        self.rows_per_epoch = len(self._rows)
+
+    def __getitem__(self, number: int) -> list[int]:
+        epoch, index = divmod(number, self.rows_per_epoch)
+        key, pieces = f"{self._key}/{epoch}", []
+        for place in self._rows[Permutation(self.rows_per_epoch, key)[index]]:
+            alike = self._alike[self._sizes[place]]
+            pieces.append(alike[Permutation(len(alike), f"{key}/{alike[0]}")[self._ranks[place]]])
+        return pieces
+
+
+def shuffled(count: int, key: str) -> list[int]:
+    permutation = Permutation(count, key)
+    return [permutation[index] for index in range(count)]

@@ -1,0 +1,146 @@
+"""Any task as T5 frames it: a text in, a text out."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from t5x_lite.config.keys import key
+from t5x_lite.data.labelled.glue import glue_task, glue_text_metrics
+from t5x_lite.data.labelled.pairs import Pair, read_pairs
+from t5x_lite.data.sources.settings import ReadSettings
+from t5x_lite.data.tokenizers.base import Tokenizer
+from t5x_lite.errors import InputError
+from t5x_lite.inference.framing import Framing
+from t5x_lite.inference.search import Search
+from t5x_lite.metrics.texts import check_installed, text_metrics
+from t5x_lite.objectives.base import Setup
+from t5x_lite.objectives.example import Example, joined
+from t5x_lite.objectives.tasks.base import Task
+from t5x_lite.objectives.tasks.pieces import Encoding, Piece
+from t5x_lite.objectives.text_to_text import decoder_start
+
+_SHORTEST_SOURCE = 4  # its special tokens, and some text
+
+
+@dataclass(frozen=True, kw_only=True)
+class TextToText(Task[Pair]):
+    layouts = ("encoder_decoder", "decoder")
+    source_keys = ("source_column", "target_column", "template", "glue", "metrics")
+
+    source_column: str | None = key(None, "The column of the source, or its language in parallel files.")
+    target_column: str | None = key(None, "The column of the target, or its language in parallel files.")
+    template: str | None = key(
+        None, "A prefix to the source, or a text that names columns: `Q: {question} A:`."
+    )
+    glue: str | None = key(None, "A GLUE task, such as mrpc. It brings its columns, labels and metrics.")
+    target_length: int | None = key(
+        None, "Most tokens of a target. By default data.length, or on a decoder half of it.", ge=3
+    )
+    metrics: tuple[str, ...] = key(
+        ("exact_match",),
+        "Of exact_match, bleu, rouge1, rouge2 and rougeL. The first is the score.",
+        execution=True,
+    )
+    beams: int = key(1, "Beams of the search in evaluation. 1 is greedy.", execution=True, ge=1)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.glue:
+            glue_task(self.glue)
+        if not self.metrics:
+            raise InputError("objective.metrics is empty. Name one, such as exact_match.")
+
+    def read(self, paths: Sequence[str], settings: ReadSettings) -> Sequence[Pair]:
+        check_installed(self.metrics)  # before any training, not after
+        columns = {"source_column": self.source_column, "target_column": self.target_column}
+        return read_pairs(paths, settings, template=self.template, glue=self.glue, **columns)
+
+    def texts(self, record: Pair) -> Sequence[str]:
+        return record.source, *record.targets
+
+    def framing(self, setup: Setup) -> Framing:
+        """A template of several columns, or one for each source, is the user's to type."""
+        before, after = self._around_source()
+        if self.by_source or "{" in before + after:
+            before = after = ""
+        return Framing(before, after, tuple(setup.opening), tuple(self._closing(setup)))
+
+    def encode(self, records: Sequence[Pair], tokenizer: Tokenizer, setup: Setup) -> Sequence[Encoding]:
+        opening, closing, after = setup.opening, self._closing(setup), self._around_source()[1]
+        source_room = self._source_room(setup) - len(opening) - len(closing)
+        # A long source loses the end of its own text, and never the template's last words.
+        ending = min(len(tokenizer.encode(after)), source_room // 2)
+        space = " " if not closing and not after[-1].isspace() else ""
+        lead = (
+            opening if setup.model.layout == "encoder_decoder" and setup.model.decoder_start == "eos" else []
+        )
+        target_room, encodings = self.target_room(setup) - len(lead) - 1, []
+        for record in records:
+            source, target = tokenizer.encode_batch([record.source, space + record.targets[0]])
+            cuts = max(len(source) - source_room, 0), max(len(target) - target_room, 0)
+            source = np.delete(source, np.s_[source_room - ending : source_room - ending + cuts[0]])
+            prompt = joined(opening, source, closing)
+            piece = _piece(prompt, joined(lead, target[:target_room], [setup.vocabulary.eos]), setup)
+            encodings.append(Encoding([piece], sum(cuts), prompt))
+        return encodings
+
+    def sample(self, ids: np.ndarray, setup: Setup) -> Piece:
+        return _piece(ids[: self._source_room(setup)], np.resize(ids[::-1], self.target_room(setup)), setup)
+
+    def target_room(self, setup: Setup) -> int:
+        return self.target_length or (setup.length // 2 if setup.model.layout == "decoder" else setup.length)
+
+    def search(self, setup: Setup) -> Search:
+        return Search(max_new_tokens=self.target_room(setup), beams=self.beams)
+
+    def predict(self, encoding: Encoding, outputs: Sequence[Example], tokenizer: Tokenizer) -> str:
+        vocabulary, ids = tokenizer.vocabulary, outputs[0]["generated"]
+        ids = ids[ids < vocabulary.size]
+        return tokenizer.decode(ids[~vocabulary.is_special[ids]]).strip()
+
+    def score(self, records: Sequence[Pair], predictions: Sequence[str]) -> dict[str, float]:
+        references = [record.targets for record in records]
+        if self.glue:
+            return glue_text_metrics(self.glue, predictions, references)
+        return text_metrics(self.metrics, predictions, references)
+
+    def _around_source(self) -> tuple[str, str]:
+        """The template's text before its first column, and after its last."""
+        template = self.template or ""
+        before, opens, rest = template.partition("{")
+        column, _, after = rest.partition("}")
+        if not opens:
+            return apply_template(template, "") if template else "", ""
+        return (before, after) if "{" not in after else ("{", template.rpartition("}")[2])
+
+    def _closing(self, setup: Setup) -> list[int]:
+        """A decoder's target follows a template's last words as plain text would."""
+        runs_on = setup.model.layout == "decoder" and self._around_source()[1]
+        return [] if runs_on else [setup.vocabulary.eos]
+
+    def _source_room(self, setup: Setup) -> int:
+        """On a decoder it leaves room for the longest target, so a prompt never betrays its target's length."""
+        model, targets = setup.model, self.target_room(setup)
+        if model.layout == "encoder_decoder":
+            if model.positions == "learned" and targets > (most := model.max_positions or setup.length):
+                raise InputError(f"objective.target_length={targets} is past the model's {most} positions.")
+            return setup.length
+        if setup.length - targets < _SHORTEST_SOURCE:
+            raise InputError(
+                f"On a decoder, data.length={setup.length} holds the source and objective.target_length={targets}. "
+                "Raise the first, or lower the second."
+            )
+        return setup.length - targets
+
+
+def _piece(source: np.ndarray, target: np.ndarray, setup: Setup) -> Piece:
+    scored = {"targets": target, "token_weights": np.ones(len(target), np.float32)}
+    if setup.model.layout == "decoder":
+        positions = len(source) - 1 + np.arange(len(target), dtype=np.int32)
+        return Piece(
+            {"inputs": joined(source, target[:-1])}, targets=scored | {"target_positions": positions}
+        )
+    return Piece(
+        {"inputs": source}, targets=scored | {"decoder_inputs": joined([decoder_start(setup)], target[:-1])}
+    )

@@ -1,0 +1,49 @@
+"""Follows the best evaluation of a run, and says when to stop early. Its memory is `Progress.best`."""
+
+import math
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from t5x_lite.errors import InputError, suggest
+from t5x_lite.training.settings import EvalSettings
+
+Best = dict[str, Any]
+
+_LOWER_IS_BETTER = ("loss", "bits_per_byte")
+from t5x_lite.checkpoints.checkpoint import Progress
+
+Progress.best = None  # TEMPORARY
+
+
+class BestTracker:
+    def __init__(self, settings: EvalSettings, held_out: str) -> None:
+        """`held_out` is the fingerprint of what is scored."""
+        self._metric, self._patience = settings.best, settings.patience
+        self._measure = {"metric": settings.best, "held_out": f"{held_out}/{settings.max_examples}"}
+
+    def check(self, metrics: Collection[str]) -> None:
+        if not metrics:
+            raise InputError(
+                "eval.best needs held-out examples, and there are none. Name some in data.eval, raise "
+                "data.held_out, or add --config.eval.best=None"
+            )
+        if self._metric not in (names := [name for name in metrics if not name.startswith("examples")]):
+            raise InputError(f"eval.best cannot be {self._metric!r}. {suggest(str(self._metric), names)}")
+
+    def carried_over(self, best: Best | None, steps: Collection[int]) -> Best | None:
+        """Into a resume, unless it was measured otherwise, or its checkpoint is not among `steps`."""
+        return best if best and best.items() >= self._measure.items() and best["step"] in steps else None
+
+    def after(self, best: Best | None, step: int, metrics: Mapping[str, float]) -> Best | None:
+        """Between equal scores, as when no text is yet exactly right, the lower loss wins."""
+        if self._metric is None:
+            return None
+        value, loss = metrics[self._metric], metrics["loss"]
+        sign = -1 if self._metric.partition("/")[0].endswith(_LOWER_IS_BETTER) else 1
+        is_finite = math.isfinite(value) and math.isfinite(loss)
+        if is_finite and (best is None or (sign * value, -loss) > (sign * best["value"], -best["loss"])):
+            return self._measure | {"step": step, "value": value, "loss": loss, "evaluations_since": 0}
+        return best and best | {"evaluations_since": best["evaluations_since"] + 1}
+
+    def has_stalled(self, best: Best | None) -> bool:
+        return bool(best and self._patience and best["evaluations_since"] >= self._patience)

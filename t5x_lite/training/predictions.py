@@ -1,0 +1,95 @@
+"""Runs a task's networks over its examples, and scores what they predict."""
+
+import functools
+import math
+import statistics
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from t5x_lite.data.tokenizers.base import Tokenizer
+from t5x_lite.inference.decoder import Decoder
+from t5x_lite.models.weights import Arrays
+from t5x_lite.objectives.example import Example
+from t5x_lite.objectives.tasks.base import Record, Task
+from t5x_lite.objectives.tasks.packing import plan_rows
+from t5x_lite.objectives.tasks.pieces import Encoding, packed, unpacked
+from t5x_lite.parallel.watchdog import note_progress
+from t5x_lite.training.batches import filled_batches
+from t5x_lite.training.evaluation import Evaluator, Sums
+from t5x_lite.training.program import Program
+
+_FEWEST_PROMPTS = 32  # that are decoded at a time, unless eval.batch_size says otherwise
+
+
+class Encoded(NamedTuple):
+    records: Sequence[Record]
+    encodings: Sequence[Encoding]
+
+
+class TaskEvaluator(Evaluator):
+    """Every host gets all the outputs, and so the same scores."""
+
+    def __init__(
+        self, program: Program, task: Task[Any], tokenizer: Tokenizer, sources: Mapping[str, Encoded]
+    ) -> None:
+        self._task, self._tokenizer, self._sources = task, tokenizer, sources
+        self._setup = replace(program.setup, training=False)
+        counts = {name: len(source.records) for name, source in sources.items()}
+        super().__init__(program, program.shapes, counts)
+
+    def __call__(self, weights: Arrays, *, trial: bool = False) -> dict[str, float]:
+        """`score` is the task's main metric, or in a mixture the mean of each source's."""
+        sums, scores = {}, {}
+        for name, (records, encodings) in self._sources.items():
+            if trial:
+                records, encodings = records[:1], encodings[:1]
+            task = self._task.for_source(name)
+            sums[name], outputs = self.outputs(weights, encodings)
+            predictions = [
+                task.predict(*each, self._tokenizer) for each in zip(encodings, outputs, strict=True)
+            ]
+            metrics = task.score(records, predictions)
+            scores[name] = {"score": next(iter(metrics.values()))} | metrics
+        shared = [
+            name for name in next(iter(scores.values()), ()) if all(name in own for own in scores.values())
+        ]
+        merged = {name: statistics.fmean(own[name] for own in scores.values()) for name in shared}
+        for source, own in scores.items() if len(scores) > 1 else ():
+            merged |= {f"{name}/{source}": value for name, value in own.items()}
+        return self.losses(sums) | merged
+
+    def outputs(self, weights: Arrays, encodings: Sequence[Encoding]) -> tuple[Sums, list[list[Example]]]:
+        """The sums of their losses, and for each encoding each piece's outputs."""
+        room, pad = self._task.room(self._setup), self._setup.vocabulary.pad
+        pieces = [piece for encoding in encodings for piece in encoding.pieces]
+        rows = plan_rows([piece.size for piece in pieces], room, range(len(pieces)))
+
+        def example(row: int) -> Example:
+            return packed([pieces[index] for index in rows[row]], room, pad) | {
+                "seed": np.array(0, np.uint32)
+            }
+
+        batches = functools.partial(filled_batches, example, len(rows), self.shapes, self.terms, False)
+        sums, by_row = self.run(weights, batches)
+        by_piece: dict[int, Example] = {}
+        for row, outputs in zip(rows, by_row, strict=False):  # the last batch was filled up
+            by_piece |= zip(row, unpacked(outputs, [pieces[index] for index in row]), strict=True)
+        in_order = (by_piece[index] for index in range(len(pieces)))
+        grouped = [[next(in_order) for _ in encoding.pieces] for encoding in encodings]
+        if search := self._task.search(self._setup):
+            found = self._decoder(weights, [encoding.prompt for encoding in encodings], search)
+            note_progress()
+            for own, (best, *_) in zip(grouped, found, strict=True):
+                own[0]["generated"] = np.array(best.tokens, np.int32)
+        return sums | {"examples": len(encodings), "bytes": 0}, grouped
+
+    @functools.cached_property
+    def _decoder(self) -> Decoder:
+        program = self.program
+        size = self.batch_size * (
+            1 if program.experiment.eval.batch_size else math.ceil(_FEWEST_PROMPTS / self.batch_size)
+        )
+        return Decoder(program.networks, program.mesh, self._setup.vocabulary, batch_size=size, prefix=False)

@@ -1,0 +1,84 @@
+"""Reads a task's sources, and splits them into training and held-out records."""
+
+import logging
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import xxhash
+
+from t5x_lite.data.hashing import digest_of
+from t5x_lite.data.settings import DataSettings
+from t5x_lite.errors import InputError, suggest
+from t5x_lite.models.settings import ModelSettings
+from t5x_lite.objectives.tasks.base import Record, Task
+from t5x_lite.objectives.tasks.packing import shuffled
+
+logger = logging.getLogger(__name__)
+
+Records = dict[str, Sequence[Record]]  # by source
+
+
+def read_records(task: Task[Any], data: DataSettings, *, scoring: bool) -> tuple[Records, Records]:
+    """Those to train on, and those held out. For `scoring` with `data.eval`, the first are not read."""
+    if data.train is None and not (scoring and data.eval):
+        key = "eval" if scoring else "train"
+        raise InputError(f"This task needs labelled examples. Name them with --config.data.{key}=PATH.")
+    known = data.train_sources | data.eval_sources
+    for name in sorted((task.by_source or {}).keys() - known.keys()) if not scoring else ():
+        raise InputError(f"objective.by_source.{name} is no source in data.train. {suggest(name, known)}")
+
+    def read(sources: Mapping[str, Any]) -> Records:
+        return {name: task.for_source(name).read(paths, data) for name, paths in sources.items()}
+
+    if data.eval is not None:
+        train, held_out = {} if scoring else read(data.train_sources), read(data.eval_sources)
+        _warn_of_shared(task, train, held_out)
+        return train, held_out
+    train, held_out = {}, {}
+    for name, records in read(data.train_sources).items():
+        is_held = [_chance(task.texts(record)[0]) < data.held_out for record in records]
+        train[name] = [record for record, held in zip(records, is_held, strict=True) if not held] or records
+        if len(train[name]) < len(records):
+            held_out[name] = [record for record, held in zip(records, is_held, strict=True) if held]
+    return train, held_out
+
+
+def some_of(records: Records, most: int | None) -> Records:
+    """A random part of each source, since files often come sorted by label. It is the same for every seed."""
+    return {
+        name: [own[index] for index in sorted(shuffled(len(own), "part")[:most])] if most else own
+        for name, own in records.items()
+    }
+
+
+def with_labels_of(
+    records: Sequence[Record], task: Task[Any], model: ModelSettings, suggested: Mapping[str, Any]
+) -> Task[Any]:
+    """Labels that a MODEL `suggested` stay, in its head's order, only if the records have the same ones."""
+    old = getattr(task, "labels", None) or ()
+    inherited = {"labels": list(old) or None, "regression": getattr(task, "regression", None)}
+    unset = {
+        name: None for name, value in inherited.items() if value is not None and value == suggested.get(name)
+    }
+    fresh = replace(task, **unset).fitted_to(records, model)
+    new = getattr(fresh, "labels", None) or ()
+    are_named = {name.casefold() for name in new} <= {name.casefold() for name in old}
+    are_numbered = new == tuple(map(str, range(len(old))))
+    return task.fitted_to(records, model) if unset and new and (are_named or are_numbered) else fresh
+
+
+def _chance(text: str) -> float:
+    """From the text alone, so that its copies fall on one side, and more data moves no record."""
+    return xxhash.xxh3_64_intdigest(digest_of(text)) / 2**64
+
+
+def _warn_of_shared(task: Task[Any], train: Records, held_out: Records) -> None:
+    seen = {tuple(task.texts(record)) for records in train.values() for record in records}
+    scored = [record for records in held_out.values() for record in records]
+    shared = [record for record in scored if tuple(task.texts(record)) in seen]
+    if 20 * len(shared) > len(scored):  # public sets share a few by chance
+        logger.warning(
+            f"{len(shared):,} of the {len(scored):,} examples in data.eval are in data.train too, such as "
+            f"{shared[0].where}. The scores will be too high."
+        )

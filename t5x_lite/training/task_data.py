@@ -1,0 +1,213 @@
+"""A task's records, encoded and held in memory."""
+
+import itertools
+import logging
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import xxhash
+
+from t5x_lite.checkpoints.checkpoint import Progress
+from t5x_lite.data.hashing import digest_of
+from t5x_lite.data.mixture import Mixture
+from t5x_lite.data.tokenizers.base import Tokenizer
+from t5x_lite.data.tokenizers.loading import extend_tokenizer
+from t5x_lite.objectives.base import Setup
+from t5x_lite.objectives.example import Example
+from t5x_lite.objectives.tasks.base import Task
+from t5x_lite.objectives.tasks.packing import PACKING_VERSION, Packing, shuffled
+from t5x_lite.objectives.tasks.pieces import packed
+from t5x_lite.training.batches import Batches, example_shapes
+from t5x_lite.training.corpus import sentinels_for
+from t5x_lite.training.experiment import Experiment
+from t5x_lite.training.predictions import Encoded, TaskEvaluator
+from t5x_lite.training.program import Program
+from t5x_lite.training.records import Records, read_records, some_of, with_labels_of
+from t5x_lite.training.run_data import RunData
+
+logger = logging.getLogger(__name__)
+
+
+class TaskBatches(Batches):
+    """A row holds pieces of one source."""
+
+    def __init__(
+        self, task: Task[Any], setup: Setup, experiment: Experiment, sources: Mapping[str, Encoded]
+    ) -> None:
+        self.shapes, self.is_remote = example_shapes(task, setup), False
+        self._room, self._pad, self._seed = task.room(setup), setup.vocabulary.pad, experiment.seed
+        self._pieces = [
+            [
+                (piece, record.where)
+                for record, encoding in zip(*source, strict=True)
+                for piece in encoding.pieces
+            ]
+            for source in sources.values()
+        ]
+        self._packings = [
+            Packing([piece.size for piece, _ in pieces], self._room, f"{self._seed}/{name}")
+            for name, pieces in zip(sources, self._pieces, strict=True)
+        ]
+        self.rows = {
+            name: packing.rows_per_epoch for name, packing in zip(sources, self._packings, strict=True)
+        }
+        self.shares = experiment.data.shares(self.rows)
+        self.mixture = Mixture(list(self.shares.values()))
+
+    def example(self, number: int) -> Example:
+        source, index = self.mixture.locate(number)
+        pieces = [self._pieces[source][piece][0] for piece in self._packings[source][index]]
+        seed = np.random.default_rng([self._seed, number]).integers(2**32)
+        return packed(pieces, self._room, self._pad) | {"seed": np.array(seed, np.uint32)}
+
+    def origins(self, number: int) -> list[tuple[str, int]]:
+        source, index = self.mixture.locate(number)
+        return [_file_and_line(self._pieces[source][piece][1]) for piece in self._packings[source][index]]
+
+
+class TaskData(RunData):
+    def __init__(
+        self,
+        experiment: Experiment,
+        task: Task[Any],
+        tokenizer: Tokenizer | None,
+        *,
+        scoring: bool = False,
+        suggested: Mapping[str, Any] | None = None,
+    ) -> None:
+        """Without a `tokenizer`, one is trained. `suggested` is the objective of the MODEL that it starts from."""
+        train, held_out = read_records(task, experiment.data, scoring=scoring)
+        every = list(itertools.chain(*train.values(), *held_out.values()))
+        # A label that data.eval alone has is a mistake, but one that the split happens to hold out is not.
+        labelled = list(itertools.chain(*train.values())) if train and experiment.data.eval else every
+        self.task = task = with_labels_of(labelled, task, experiment.model, suggested or {})
+        tokenizer = tokenizer or _trained_tokenizer(experiment, task, train)
+        super().__init__(replace(experiment, objective=experiment.objective.around(task)), tokenizer)
+        self.train = (
+            {} if scoring else self._encoded(some_of(train, experiment.data.max_examples), "training")
+        )
+        self.held_out = self._encoded(some_of(held_out, experiment.eval.max_examples), "held-out")
+
+    def _encoded(self, sources: Records, side: str) -> dict[str, Encoded]:
+        setup = replace(self.setup, training=side == "training")
+        encoded = {
+            name: Encoded(records, self.task.for_source(name).encode(records, self.tokenizer, setup))
+            for name, records in sources.items()
+        }
+        if cut := _truncated(encoded.values()):
+            keys = "data.length" + " or objective.target_length" * hasattr(self.task, "target_length")
+            logger.warning(
+                f"{len(cut):,} of {_count(encoded):,} {side} examples are cut short, by "
+                f"{sum(tokens for _, tokens in cut):,} tokens in all. The first is {cut[0][0]}. "
+                f"To keep more, raise {keys}."
+            )
+        return encoded
+
+    @cached_property
+    def fingerprints(self) -> dict[str, str]:
+        """`examples` leaves the tokenizer out, so it tells which runs' scores compare."""
+        texts = [[self.task.texts(record) for record in source.records] for source in self.held_out.values()]
+        plan = (PACKING_VERSION, self.batches.mixture.quotas) if self.train else None
+        return {
+            "data": digest_of(plan, _digests(self.train)),
+            "held_out": digest_of(_digests(self.held_out)),
+            "tokenizer": self.tokenizer.fingerprint,
+            "examples": digest_of(texts),
+        }
+
+    @property
+    def sizes(self) -> dict[str, int]:
+        return {
+            "the count of training examples": _count(self.train),
+            "of held-out ones": _count(self.held_out),
+        }
+
+    @cached_property
+    def batches(self) -> TaskBatches:
+        return TaskBatches(self.task, self.setup, self._experiment, self.train)
+
+    @property
+    def rows_per_epoch(self) -> float:
+        return sum(rows for name, rows in self.batches.rows.items() if self.batches.shares[name])
+
+    def epochs(self, rows: int) -> dict[str, float]:
+        return {name: rows * self.batches.shares[name] / own for name, own in self.batches.rows.items()}
+
+    def describe(self, epochs: str) -> str:
+        per_step = _count(self.train) / sum(self.batches.rows.values()) * self._experiment.train.batch_size
+        labels = getattr(self.task, "labels", None) or ()
+        shown = f", labels {', '.join(labels[:8])}{', ...' * (len(labels) > 8)}" * bool(labels)
+        return (
+            f"{_count(self.train):,} examples ({epochs}, about {per_step:,.0f} a step), "
+            f"{_count(self.held_out):,} held out{shown}"
+        )
+
+    def summary(self) -> dict[str, Any]:
+        sources = [*self.train.values(), *self.held_out.values()]
+        pieces = [piece for source in sources for encoding in source.encodings for piece in encoding.pieces]
+        labels = getattr(self.task, "labels", None)
+        return {
+            "documents": _count(self.train) + _count(self.held_out),
+            "tokens": sum(piece.size.tokens for piece in pieces),
+            "train_examples": _count(self.train),
+            "held_out_examples": _count(self.held_out),
+            "truncated_examples": len(_truncated(sources)),
+            "rows_per_epoch": self.rows_per_epoch,
+            "steps": self.experiment.last_step(Progress()),
+            "vocab_size": self.tokenizer.vocabulary.size,
+            "fingerprint": self.fingerprints["data"],
+        } | ({"labels": list(labels)} if labels else {})
+
+    def check(self, rows: int) -> None:
+        if self.rows_per_epoch < (size := self._experiment.train.batch_size):
+            logger.warning(
+                f"All the examples fill {self.rows_per_epoch:,} row(s), so a batch of {size:,} repeats them. "
+                "Lower train.batch_size or data.length."
+            )
+
+    def evaluator(self, program: Program) -> TaskEvaluator:
+        return TaskEvaluator(program, self.task, self.tokenizer, self.held_out)
+
+
+def _truncated(sources: Iterable[Encoded]) -> list[tuple[str, int]]:
+    """Where each record that was cut short is, and the tokens that it lost."""
+    pairs = (pair for source in sources for pair in zip(*source, strict=True))
+    return [(record.where, encoding.cut) for record, encoding in pairs if encoding.cut]
+
+
+def _count(sources: Mapping[str, Encoded]) -> int:
+    return sum(len(source.records) for source in sources.values())
+
+
+def _digests(sources: Mapping[str, Encoded]) -> list[str]:
+    digests = []
+    for source in sources.values():
+        digest = xxhash.xxh3_128()
+        for piece in (piece for encoding in source.encodings for piece in encoding.pieces):
+            for name, array in sorted((piece.tokens | piece.targets | piece.values).items()):
+                digest.update(f"{name}/{array.size}".encode() + array.tobytes())
+        digests.append(digest.hexdigest())
+    return digests
+
+
+def _file_and_line(where: str) -> tuple[str, int]:
+    file, _, line = where.rpartition(", line ")
+    return (file, int(line)) if file and line.isdecimal() else (where, 0)
+
+
+def _trained_tokenizer(experiment: Experiment, task: Task[Any], sources: Records) -> Tokenizer:
+    from t5x_lite.data.tokenizers.training import train_tokenizer
+
+    settings = experiment.tokenizer
+    texts: Sequence[str] = [
+        text for records in sources.values() for record in records for text in task.texts(record)
+    ]
+    texts = [texts[index] for index in shuffled(len(texts), "tokenizer")]
+    count = np.searchsorted(np.cumsum(list(map(len, texts))), settings.sample_size()) + 1
+    logger.info("Training a %s tokenizer of %d ids.", settings.kind, settings.vocab_size)
+    return extend_tokenizer(
+        train_tokenizer(texts[:count], settings, sentinels=sentinels_for(experiment)), settings
+    )

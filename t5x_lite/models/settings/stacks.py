@@ -9,7 +9,10 @@ from t5x_lite.models.settings.core import CoreKeys
 
 @dataclass(frozen=True, kw_only=True)
 class StackKeys(CoreKeys):
-    stack: str = key("plain", "`plain`, or `hourglass`, whose middle layers run on a shorter sequence.")
+    stack: str = key(
+        "plain",
+        "`plain`; `hourglass`, with shorter middle layers; or `trigram`, with MobileBERT's embeddings.",
+    )
     pool_size: int = key(2, "Tokens that an hourglass averages into one.", ge=2)
     pooled_layers: int | None = key(None, "An hourglass's middle layers, if not half of all.", ge=1)
 

@@ -3,6 +3,7 @@
 from t5x_lite.config.registry import Registry
 from t5x_lite.models.stacks.base import Stack
 from t5x_lite.models.stacks.hourglass import Hourglass
+from t5x_lite.models.stacks.trigram import TrigramStack
 
 STACKS: Registry[Stack] = Registry(
     "stack",
@@ -10,5 +11,6 @@ STACKS: Registry[Stack] = Registry(
     {
         "plain": Stack,
         "hourglass": Hourglass,
+        "trigram": TrigramStack,
     },
 )

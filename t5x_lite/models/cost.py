@@ -16,4 +16,6 @@ def forward_flops(settings: ModelSettings, length: int, *, decoder_length: int =
 def _head(settings: ModelSettings) -> float:
     if not settings.output_transform:
         return 2 * settings.d_model * settings.vocab_rows
-    return 2 * settings.embedding_width * (settings.d_model + settings.vocab_rows)
+    return (
+        2 * (settings.embedding_width + settings.output_extension) * (settings.d_model + settings.vocab_rows)
+    )

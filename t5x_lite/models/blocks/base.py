@@ -8,6 +8,7 @@ from t5x_lite.kernels.dropout import Seeds, branch, dropout
 from t5x_lite.models.attention import ATTENTIONS
 from t5x_lite.models.attention.base import Attention, View
 from t5x_lite.models.layers import MLP, Hidden, Norm
+from t5x_lite.models.load import Held, Load, together
 from t5x_lite.models.settings import ModelSettings
 from t5x_lite.parallel.sharding import constrain
 
@@ -18,7 +19,7 @@ class Block(nnx.Module):
     def __init__(self, settings: ModelSettings, *, cross: bool) -> None:
         self.settings = settings
         own_norms = settings.norm_place != "parallel"
-        self.attention = ATTENTIONS.find(settings.attention)(settings)
+        self.attention = ATTENTIONS.find(settings.attention).in_layer(cross=cross)(settings)
         self.attention_norm = Norm(settings, settings.d_model)
         self.cross_attention = Attention(settings) if cross else None
         self.cross_attention_norm = Norm(settings, settings.d_model) if cross and own_norms else None
@@ -48,12 +49,27 @@ class Block(nnx.Module):
         cls, settings: ModelSettings, length: int, *, causal: bool, window: int | None, encoded: int = 0
     ) -> float:
         """For one row. `encoded` is the length of the encoder's output, where there is cross-attention."""
-        own = ATTENTIONS.find(settings.attention).flops(
-            settings, length, length, causal=causal, window=window
-        )
+        pattern = ATTENTIONS.find(settings.attention).in_layer(cross=bool(encoded))
+        own = pattern.flops(settings, length, length, causal=causal, window=window)
         cross = Attention.flops(settings, length, encoded, causal=False, window=None) if encoded else 0
         return (
             own
             + cross
             + 2 * length * settings.d_model * settings.mlp_width * (3 if settings.gated_mlp else 2)
         )
+
+    @classmethod
+    def held(cls, load: Load) -> Held:
+        """Its activations."""
+        own = ATTENTIONS.find(load.settings.attention).in_layer(cross=bool(load.encoded)).held(load)
+        cross = Attention.held(load, cross=True) if load.encoded else {}
+        return together({"input": load.stream}, own, cross, mlp_held(load))
+
+
+def mlp_held(load: Load) -> Held:
+    """An MLP's activations, and those of its norm."""
+    return {
+        "mlp": (2 if load.settings.gated_mlp else 1) * load.hidden,
+        "matmul_inputs": load.stream + load.hidden,
+        "cheap": load.norm + 3 * load.hidden,
+    }

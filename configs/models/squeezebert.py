@@ -1,0 +1,27 @@
+"""SqueezeBERT (Iandola et al. 2020): BERT with grouped projections, trained on MLM and sentence order.
+
+t5x-lite train --config squeezebert:tiny --workdir runs/squeezebert
+t5x-lite train --config squeezebert:base --config data/wikipedia --workdir runs/squeezebert-base
+
+The paper trains with LAMB, on larger batches. This preset keeps BERT's optimizer.
+"""
+
+from ml_collections import ConfigDict
+
+from t5x_lite.config.presets import preset
+from t5x_lite.config.small_presets import QUICK
+
+FAMILY = {"model": {"block": "grouped", "groups": 4}, "objective": {"name": "mlm_sop"}}
+
+SIZES = {
+    "tiny": ["bert:tiny", FAMILY, QUICK, {"model": {"mlp_dim": 256}}],
+    "base": [
+        "bert:base",
+        FAMILY,
+        {"tokenizer": {"path": "squeezebert/squeezebert-uncased", "vocab_size": 30528}},
+    ],
+}
+
+
+def get_config(size: str = "base") -> ConfigDict:
+    return preset(*SIZES[size])

@@ -1,0 +1,178 @@
+"""Completes a config whose objective has a teacher, so that naming the two is enough.
+
+Such an objective wraps the one that it replaces, and the keys that it lacks go to that one.
+"""
+
+import copy
+import difflib
+from collections.abc import Mapping, Sequence
+from dataclasses import fields
+from typing import Any
+
+from t5x_lite.config.layers import Layer, Leftover, Tree, Typed, stack
+from t5x_lite.config.validate import build, build_part, identity
+from t5x_lite.data.settings import DataSettings
+from t5x_lite.errors import InputError
+from t5x_lite.hub.opening import open_model
+from t5x_lite.hub.pretrained import Pretrained
+from t5x_lite.hub.run_model import RunModel
+from t5x_lite.models.settings import ModelSettings
+from t5x_lite.objectives import DEFAULT_OBJECTIVES, OBJECTIVES
+from t5x_lite.objectives.base import Objective
+from t5x_lite.objectives.taught import Taught, keys_of
+from t5x_lite.storage.paths import as_path
+from t5x_lite.training.inherited import FITTED_KEYS
+from t5x_lite.training.outside_code import refuse_unasked
+from t5x_lite.training.stored_config import is_same_origin
+
+
+def with_teacher(layers: Sequence[Layer], asked: Tree, earlier: Pretrained | None) -> list[Layer]:
+    """`earlier` is the run that is resumed or forked, which knows its teacher already."""
+    outer, task = _separated(layers)
+    if outer is None:
+        return list(layers)
+    layers = [_without_objective(layer) for layer in layers]
+    tree, teacher = stack(layers), _teacher(outer, earlier)
+    if "name" not in task:
+        model = tree.get("model")
+        layout = model.get("layout") if isinstance(model, Mapping) else None
+        task = (teacher.get("objective") or {"name": DEFAULT_OBJECTIVES.get(str(layout), "causal_lm")}) | task
+    if teacher.get("objective", {}).get("name") != task["name"]:
+        teacher.pop("objective", None)
+    elif teacher["objective"].get("labels") and task.get("labels") is None:
+        task["labels"] = teacher["objective"]["labels"]
+    refuse_unasked({"objective": task}, asked)
+
+    outer |= {name: task.pop(name) for name in _misspelt(task, _own_keys(outer["name"]))}
+    outer |= {"task": keys_of(build_part(OBJECTIVES, task, "objective"))}
+    if not teacher:
+        return [*layers, {"objective": outer}]
+    outer |= {"teacher": teacher["reference"], "teacher_config": teacher}
+    last: Tree = {"objective": outer}
+    if _is_unset(tree, "tokenizer", "path"):
+        last["tokenizer"] = {"path": teacher["tokenizer"]}
+    objective = build_part(OBJECTIVES, outer, "objective")
+    if not (isinstance(objective, Taught) and objective.starts_from_teacher):
+        _check_length(tree, teacher)
+        return [*layers, last]
+    if _value(tree.get("init_from")):
+        raise InputError(
+            f"The student starts from its teacher, {teacher['reference']}, so it cannot start from init_from too. "
+            "Set init_from=None, or use objective.name=distillation without objective.copy_layers."
+        )
+    last["model"] = {
+        name: teacher["model"].get(name) for name in FITTED_KEYS if _is_unset(tree, "model", name)
+    }
+    return [_half_of(teacher), *layers, last]
+
+
+def without_teacher(layers: Sequence[Layer]) -> list[Layer]:
+    """For scoring, where only the task counts."""
+    outer, task = _separated(layers)
+    return list(layers) if outer is None else [*map(_without_objective, layers), {"objective": task}]
+
+
+def _separated(layers: Sequence[Layer]) -> tuple[Tree | None, Tree]:
+    """The keys of the wrapping objective, if the last one named has a teacher, and those of its task."""
+    outer, inner, own = [], [], set[str]()
+    for layer in layers:
+        keys = stack([layer]).get("objective", {})
+        if not isinstance(keys, Mapping):  # validation will say so
+            return None, {}
+        if "name" in keys:
+            own = _own_keys(str(keys["name"]))
+        outer.append({"objective": {name: keys[name] for name in keys.keys() & own - {"task"}}})
+        task = _value(keys.get("task")) if own else None
+        if not isinstance(task, Mapping | None):
+            raise InputError(f"objective.task cannot be {task}. Set objective.task.name, or its other keys.")
+        inner.append({"objective": {name: keys[name] for name in keys.keys() - own} | dict(task or {})})
+    return (stack(outer)["objective"], stack(inner)["objective"]) if own else (None, {})
+
+
+def _own_keys(name: str) -> set[str]:
+    """Empty for an objective without a teacher."""
+    cls = OBJECTIVES.classes.get(name)
+    if cls is None or not issubclass(cls, Taught):
+        return set()
+    return {"name"} | {field.name for field in fields(cls)} - {field.name for field in fields(Objective)}
+
+
+def _misspelt(task: Tree, own: set[str]) -> list[str]:
+    """The keys that the task lacks, and that look like the wrapping objective's. That one suggests the mend."""
+    known = {field.name for field in fields(OBJECTIVES.classes.get(task["name"], Objective))} | {"name"}
+    given = [name for name, value in task.items() if name not in known and not isinstance(value, Leftover)]
+    return [name for name in given if difflib.get_close_matches(name, own, cutoff=0.8)]
+
+
+def _teacher(outer: Tree, earlier: Pretrained | None) -> Tree:
+    """What `objective.teacher_config` holds. The teacher is opened only if nothing describes it yet."""
+    name = outer.get("teacher")
+    name = name.value if isinstance(name, Leftover) else name
+    name = None if _value(name) is None else str(name)
+    if earlier is not None and (stored := earlier.config["objective"].get("teacher_config")):
+        if not is_same_origin(stored["reference"], name):
+            raise InputError(
+                f"{earlier.reference} holds the weights of its teacher, {stored['reference']}, so it cannot carry "
+                f"on with {name}. Give a new --workdir, and init_from in the place of fork_from."
+            )
+        return dict(stored)
+    if name is None:
+        return {}
+    given = _value(outer.get("teacher_config"))
+    is_whole = isinstance(given, Mapping) and given.keys() >= {"reference", "model", "tokenizer"}
+    if is_whole and is_same_origin(given["reference"], name):
+        return dict(given)
+    try:
+        model = open_model(name)
+    except InputError as error:
+        raise InputError(f"objective.teacher: {error}") from error
+    if isinstance(model, RunModel):  # which may train on
+        name = f"{model.checkpoint.folder.parents[1].absolute()}@{model.step}"
+    elif as_path(name).exists():
+        name = str(as_path(name).absolute())
+    return {
+        "reference": name,
+        "model": identity(build(ModelSettings, model.config["model"])),
+        "tokenizer": model.tokenizer_path if isinstance(model, RunModel) else name,
+        "objective": model.config["objective"],
+        "length": model.config["data"]["length"],
+    }
+
+
+def _check_length(tree: Tree, teacher: Tree) -> None:
+    data, model = tree.get("data", {}), build(ModelSettings, teacher["model"])
+    length = _value(data.get("length", DataSettings.length)) if isinstance(data, Mapping) else None
+    if isinstance(length, int) and model.positions == "learned" and length > (model.max_positions or length):
+        raise InputError(
+            f"data.length={length} is past the last position of the teacher, {teacher['reference']}. "
+            f"Lower it to {model.max_positions}."
+        )
+
+
+def _half_of(teacher: Tree) -> Tree:
+    """What a student that starts from its teacher is, where the config does not say."""
+    model = dict(teacher["model"])
+    model |= {
+        name: max(model[name] // 2, 1) for name in ("num_layers", "num_decoder_layers") if model.get(name)
+    }
+    if model.get("layout") != "encoder_decoder":
+        model["num_decoder_layers"] = None
+    return {"model": model} | ({"data": {"length": teacher["length"]}} if "length" in teacher else {})
+
+
+def _without_objective(layer: Layer) -> Layer:
+    if "objective" not in layer:
+        return layer
+    rest = copy.deepcopy(layer)  # a ConfigDict stays one, so that its derived keys still follow
+    del rest["objective"]
+    return rest
+
+
+def _is_unset(tree: Tree, section: str, name: str) -> bool:
+    keys = tree.get(section, {})
+    return isinstance(keys, Mapping) and _value(keys.get(name)) is None
+
+
+def _value(value: Any) -> Any:
+    value = value.value if isinstance(value, Leftover) else value
+    return value.literal() if isinstance(value, Typed) else value

@@ -12,7 +12,7 @@ TEXT_NAMES = ("text", "content", "raw_content", "contents", "body", "document", 
 
 _MISSING = object()
 # Words with a space between them, or letters of a script that needs none. Ids, dates and URLs have neither.
-_PROSE = re.compile(r"[^\W\d_]\W* \W*[^\W\d_]|[^\W\d_\x00-\u024f]{2}")
+PROSE = re.compile(r"[^\W\d_]\W* \W*[^\W\d_]|[^\W\d_\x00-\u024f]{2}")
 
 
 def plain_name(name: str) -> str:
@@ -48,7 +48,7 @@ def usual_text_fields(sample: Sequence[Mapping[str, Any]]) -> list[str]:
 def prose_fields(sample: Sequence[Mapping[str, Any]]) -> list[str]:
     def holds_prose(name: str) -> bool:
         texts = (text_of(record, name) for record in sample)
-        return any(isinstance(text, str) and _PROSE.search(text) for text in texts)
+        return any(isinstance(text, str) and PROSE.search(text) for text in texts)
 
     return [name for name in field_names(sample) if holds_prose(name)]
 

@@ -9,6 +9,7 @@ import tokenizers
 import xxhash
 
 from t5x_lite.data.tokenizers.encoder import Encoder, build_backend
+from t5x_lite.data.tokenizers.located import Located, locate
 from t5x_lite.data.tokenizers.pipeline import Pipeline
 from t5x_lite.data.tokenizers.saving import write_files
 from t5x_lite.data.tokenizers.tables import build_vocabulary
@@ -40,6 +41,10 @@ class Tokenizer:
     def encode_batch(self, texts: Iterable[str]) -> list[np.ndarray]:
         """Each text's ids, as int32."""
         return [self._encoder.encode(text) for text in texts]
+
+    def encode_located(self, text: str) -> Located:
+        """The same ids, each with the characters and the word that it stands for."""
+        return locate(self._encoder.backend, text)
 
     def decode(self, ids: Iterable[int]) -> str:
         """Shows special tokens by name, and leaves out ids that stand for nothing."""

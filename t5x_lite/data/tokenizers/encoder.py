@@ -42,8 +42,8 @@ class Encoder(dict[str, bytes]):
     """Maps a word that follows a space to its packed ids. A dict, so that a known word runs no Python."""
 
     def __init__(self, pipeline: Pipeline) -> None:
-        self._backend = build_backend(_hide_specials(pipeline))
-        self._backend.encode_special_tokens = True
+        self.backend = build_backend(_hide_specials(pipeline))
+        self.backend.encode_special_tokens = True
         self._word_lead = _word_lead(pipeline)
         self._shortcut = unigram_shortcut(pipeline)
 
@@ -70,9 +70,9 @@ class Encoder(dict[str, bytes]):
         if self._shortcut and (ids := self._shortcut(text)) is not None:
             return array("i", ids).tobytes()
         try:
-            encoding = self._backend.encode(text, add_special_tokens=False)
+            encoding = self.backend.encode(text, add_special_tokens=False)
         except (TypeError, UnicodeError):
-            encoding = self._backend.encode(without_surrogates(text), add_special_tokens=False)
+            encoding = self.backend.encode(without_surrogates(text), add_special_tokens=False)
         return array("i", encoding.ids).tobytes()
 
 

@@ -20,6 +20,8 @@ def apply_config(pipeline: Pipeline, config: Json) -> None:
             for step in pipeline.normalizer
         ]
     _add_listed_tokens(pipeline, config)
+    if family == "debertav2":
+        pipeline.add_specials(["[MASK]"])  # its SentencePiece file has none
     for role in ROLE_NAMES:
         entry = config.get(f"{role}_token") or config.get(f"{_ROLE_ALIASES.get(role, role)}_token")
         if name := token_name(entry):

@@ -20,6 +20,7 @@ from t5x_lite.storage.paths import AnyPath, as_path
 _MAIN_FILES = (
     "tokenizer.json",
     "spiece.model",
+    "spm.model",
     "tokenizer.model",
     "sentencepiece.bpe.model",
     "vocab.txt",

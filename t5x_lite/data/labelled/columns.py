@@ -1,0 +1,121 @@
+"""A file's columns, and what their names and contents tell of them."""
+
+import logging
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+from t5x_lite.data.labelled.rows import Row, examples_of
+from t5x_lite.data.sources.fields import PROSE, field_value, plain_name
+from t5x_lite.data.sources.settings import ReadSettings
+from t5x_lite.errors import InputError, suggest
+from t5x_lite.storage.paths import AnyPath
+
+logger = logging.getLogger(__name__)
+
+_SAMPLE_ROWS = 1000
+_LONGEST_LABEL = 4  # words
+_ID_NAME = re.compile(r"(.*[ _.-])?(q?id\d?|idx|index|uid|uuid|guid)|unnamed: \d+|#|no\.?")
+
+
+class Columns:
+    def __init__(self, path: AnyPath, sample: Sequence[Mapping[str, Any]]) -> None:
+        self.path, self._sample = path, sample
+        self.names = list(dict.fromkeys(name for fields in sample for name in _names(fields)))
+
+    @classmethod
+    def of(cls, path: AnyPath, rows: Sequence[Row], settings: ReadSettings) -> "Columns | None":
+        """None for a file with no sound row."""
+        sound = [row.content for row in rows if isinstance(row.content, Mapping)]
+        if not sound:
+            # What is wrong with the rows says more than their lack of columns.
+            for row in examples_of(rows, lambda row: row, settings):
+                raise InputError(f"{row.where}: the record is not an object with fields.")
+            return None
+        # From all over the file, which may be sorted by label.
+        return cls(path, sound[:: 1 + len(sound) // _SAMPLE_ROWS])
+
+    @property
+    def have_header(self) -> bool:
+        return not all(name.isdecimal() for name in self.names)
+
+    def find(self, name: str) -> str | None:
+        """The column of that name in any case, or the only nested one: `en` finds `translation.en`."""
+        if name in self.names:
+            return name
+        same = [own for own in self.names if _spelling(own) == _spelling(name)]
+        same = same or [own for own in self.names if plain_name(own).endswith(f".{plain_name(name)}")]
+        return same[0] if len(same) == 1 else None
+
+    def named(self, name: str, key: str) -> str:
+        if found := self.find(name):
+            return found
+        advice = suggest(name, self.names) if self.have_header else self._listed()
+        raise InputError(f"{self.path} has no column {name!r}, which objective.{key} names. {advice}")
+
+    def among(self, names: Iterable[str]) -> list[str]:
+        """Those of the usual `names` that the file has, at its top level."""
+        return [own for name in names for own in self.names if _spelling(own) == _spelling(name)]
+
+    def pairs_among(self, pairs: Iterable[tuple[str, str]]) -> list[list[str]]:
+        return [found for pair in pairs if len(found := self.among(pair)) == 2]
+
+    def only(self, found: Sequence[str], what: str, key: str) -> str:
+        if len(found) != 1:
+            raise self.cannot_tell(what, key)
+        return found[0]
+
+    def cannot_tell(self, what: str, key: str) -> InputError:
+        return InputError(
+            f"Cannot tell which column of {self.path} holds {what}. Name it with objective.{key}. "
+            f"{self._listed()}"
+        )
+
+    def others(self, *taken: str) -> list[str]:
+        """The columns that may hold something to learn: not these, and neither empty nor a row's number."""
+        return [name for name in self.names if name not in taken and not self._is_filler(name)]
+
+    def is_prose(self, name: str) -> bool:
+        """Labels such as "very good" have spaces too, but they are short and they recur."""
+        values = self._values(name)
+        are_labels = 2 * len(set(values)) <= len(values) and all(
+            len(value.split()) <= _LONGEST_LABEL for value in values
+        )
+        return not are_labels and 3 * sum(bool(PROSE.search(value)) for value in values) > len(values)
+
+    def announce(self, **roles: Sequence[str]) -> None:
+        if "-of-" not in self.path.name or "-00000-of-" in self.path.name:  # once for all of a set's shards
+            found = (f"{role} {' and '.join(map(repr, names))}" for role, names in roles.items() if names)
+            logger.info("Columns of %s: %s.", self.path.name, ", ".join(found))
+
+    def _is_filler(self, name: str) -> bool:
+        values = self._values(name)
+        counts = len(values) > 2 and all(value.isdecimal() and len(value) < 20 for value in values)
+        if counts and len(self.names) > 2:
+            numbers = [int(value) for value in values]
+            return numbers == sorted(set(numbers)) or bool(_ID_NAME.fullmatch(plain_name(name)))
+        return not values or bool(_ID_NAME.fullmatch(plain_name(name)))
+
+    def _values(self, name: str) -> list[str]:
+        values = (field_value(fields, name) for fields in self._sample)
+        texts = (
+            value.decode(errors="replace") if isinstance(value, bytes) else str(value)
+            for value in values
+            if value is not None
+        )
+        return [text.strip() for text in texts if text.strip()]
+
+    def _listed(self) -> str:
+        if not self.have_header:
+            return f"It has no header, so its columns are 1 to {len(self.names)}."
+        shown = ", ".join(name[:40] for name in self.names[:20])
+        return f"Its columns are: {shown}{', ...' * (len(self.names) > 20)}."
+
+
+def _names(fields: Mapping[str, Any]) -> Iterator[str]:
+    for name, value in fields.items():
+        yield from [f"{name}.{inner}" for inner in value] if isinstance(value, Mapping) else [name]
+
+
+def _spelling(name: str) -> str:
+    return re.sub(r"[\s_-]", "", plain_name(name))

@@ -1,0 +1,94 @@
+"""From the labels as they are written to what a model predicts: an index, or a score."""
+
+import logging
+import re
+from collections import Counter
+from collections.abc import Collection, Sequence
+
+import numpy as np
+
+from t5x_lite.data.labelled.cells import shown
+from t5x_lite.data.labelled.classes import Labelled
+from t5x_lite.errors import InputError
+
+logger = logging.getLogger(__name__)
+
+_NUMBER = re.compile(r"[-+]?(\d+[.,]?\d*|\.\d+)([eE][-+]?\d+)?", re.ASCII)
+_WHOLE = re.compile(r"[-+]?\d+")
+_FEW_LABELS = 20
+
+
+def are_scores(examples: Sequence[Labelled]) -> bool:
+    """Whether the labels are numbers, not all whole. `scores` names any stray word among them."""
+    values = {example.label for example in examples}
+    numbers = set(filter(_NUMBER.fullmatch, values))
+    if 2 * len(numbers) <= len(values) or all(map(_WHOLE.fullmatch, numbers)):
+        return False
+    for example in examples:
+        if example.label in numbers and "," in example.label:
+            raise InputError(
+                f"{example.where}: {shown(example.label)} may be a score with a decimal comma, or a label. "
+                "Say which with objective.regression=True or False."
+            )
+    return True
+
+
+def scores(examples: Sequence[Labelled]) -> np.ndarray:
+    def score(example: Labelled) -> float:
+        value = float(example.label.replace(",", ".")) if _NUMBER.fullmatch(example.label) else np.inf
+        if abs(value) > 1e18:  # its square must fit a float32
+            raise InputError(
+                f"{example.where}: {shown(example.label)} is not a score. Mend or remove the row."
+            )
+        return value
+
+    return np.array(list(map(score, examples)), np.float32)
+
+
+def find_labels(examples: Sequence[Labelled]) -> tuple[str, ...]:
+    """In order, numbers by value. Spellings that differ only in case are one label."""
+    spellings: dict[str, str] = {}
+    for label, _ in Counter(example.label for example in examples).most_common():
+        if (usual := spellings.setdefault(label.casefold(), label)) != label:
+            logger.warning(f"{shown(label)} counts as {shown(usual)}. To keep both, set objective.labels.")
+    labels = in_order(spellings.values())
+    if len(labels) == 1:
+        raise InputError(
+            f"Every example from {examples[0].where} on has the label {shown(labels[0])}, so there is nothing "
+            "to learn. Check objective.label_column."
+        )
+    if len(labels) > max(_FEW_LABELS, 0.9 * len(examples)):
+        raise InputError(
+            f"Nearly every example has a label of its own, such as {shown(examples[0].label)} at "
+            f"{examples[0].where}. Check objective.label_column, or for scores set objective.regression=True."
+        )
+    return labels
+
+
+def in_order(labels: Collection[str]) -> tuple[str, ...]:
+    by_name = sorted(labels)
+    return tuple(sorted(by_name, key=float) if all(map(_WHOLE.fullmatch, labels)) else by_name)
+
+
+def label_ids(examples: Sequence[Labelled], labels: Sequence[str]) -> np.ndarray:
+    index = label_index(labels, {example.label for example in examples})
+    for example in examples:
+        if example.label not in index:
+            raise InputError(f"{example.where}: {unknown_label(example.label, labels)}.")
+    return np.array([index[example.label] for example in examples], np.int32)
+
+
+def label_index(labels: Sequence[str], written: Collection[str]) -> dict[str, int]:
+    """The place in `labels` of each written label that has one: by name, in any case, or by number."""
+    places = {label.casefold(): place for place, label in enumerate(labels)}
+    places |= {label: place for place, label in enumerate(labels)}
+    # Among labels that are names or numbers themselves, a stray number is a mistake.
+    if all(map(_WHOLE.fullmatch, written)) and not any(map(_WHOLE.fullmatch, labels)):
+        places = {str(place): place for place in range(len(labels))}
+    found = {label: places.get(label, places.get(label.casefold())) for label in written}
+    return {label: place for label, place in found.items() if place is not None}
+
+
+def unknown_label(label: str, labels: Sequence[str]) -> str:
+    known = ", ".join(labels[:_FEW_LABELS]) + ", ..." * (len(labels) > _FEW_LABELS)
+    return f"the label {shown(label)} is not one of {known}. Mend the row, or list all in objective.labels"

@@ -1,0 +1,134 @@
+"""Reads a source text and its targets: from tables and records, or from parallel files."""
+
+import functools
+import re
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from t5x_lite.data.labelled.cells import text_in, texts_in
+from t5x_lite.data.labelled.classes import read_labelled
+from t5x_lite.data.labelled.columns import Columns
+from t5x_lite.data.labelled.glue import as_t5_words_it
+from t5x_lite.data.labelled.parallel import paired_files, parallel_rows, with_languages
+from t5x_lite.data.labelled.rows import BadRow, Row, examples_of, files_of, not_empty, rows_of
+from t5x_lite.data.sources.lines import head_text
+from t5x_lite.data.sources.records import format_of
+from t5x_lite.data.sources.settings import ReadSettings
+from t5x_lite.errors import InputError
+from t5x_lite.storage.paths import AnyPath
+
+_SOURCES = (
+    *("source", "src", "input", "inputs", "input_text", "source_text", "prompt", "instruction", "question"),
+    *("context", "text", "article", "document", "dialogue", "sentence"),
+)
+_TARGETS = (
+    *("target", "tgt", "output", "targets", "output_text", "target_text", "completion", "response", "answer"),
+    *("summary", "highlights", "abstract", "translation", "label"),
+)
+_PLACEHOLDER = re.compile(r"\{([\w.#][\w.# /-]*)\}")
+
+
+class Pair(NamedTuple):
+    source: str
+    targets: tuple[str, ...]  # any of them is right
+    where: str
+
+
+def read_pairs(
+    sources: Sequence[str],
+    settings: ReadSettings,
+    *,
+    source_column: str | None = None,
+    target_column: str | None = None,
+    template: str | None = None,
+    glue: str | None = None,
+) -> list[Pair]:
+    if glue:
+        return list(_glue_pairs(sources, settings, glue, template))
+    pairs: list[Pair] = []
+    for path, rows, source, target in _sheets(sources, settings, source_column, target_column):
+        if not (columns := Columns.of(path, rows, settings)):
+            continue
+        names = _PLACEHOLDER.findall(_with_placeholder(template))
+        slots = {name: columns.named(name, "template") for name in names if name != "source"}
+        if source and "source" in names:
+            slots["source"] = columns.named(source, "source_column")
+        target = target and columns.named(target, "target_column")
+        target = target or _find_target(columns, list(slots.values()), settings)
+        if "source" in names and not source:
+            slots["source"] = _find_source(columns, target, *slots.values())
+        if target in slots.values():
+            raise InputError(f"The column {target!r} of {path} would be both the source and the target.")
+        columns.announce(source=list(slots.values()), target=[target])
+        pairs += examples_of(rows, functools.partial(_pair, template, slots, target), settings)
+    return not_empty(pairs, sources)
+
+
+def apply_template(template: str | None, source: str) -> str:
+    """The source of one text, for a template that names one column."""
+    return _PLACEHOLDER.sub(lambda _: source, _with_placeholder(template))
+
+
+def _with_placeholder(template: str | None) -> str:
+    """One that names no column is a prefix."""
+    if template and _PLACEHOLDER.search(template):
+        return template
+    space = " " if template and not template[-1].isspace() else ""
+    return f"{template or ''}{space}{{source}}"
+
+
+def _pair(template: str | None, slots: dict[str, str], target: str, row: Row) -> Pair:
+    texts = {name: text_in(row, column) for name, column in slots.items()}
+    targets = tuple(filter(None, texts_in(row, target)))
+    if not targets or not any(texts.values()):
+        raise BadRow(f"its {'source' if targets else 'target'} is empty")
+    return Pair(
+        _PLACEHOLDER.sub(lambda slot: texts[slot[1]], _with_placeholder(template)), targets, row.where
+    )
+
+
+def _glue_pairs(
+    sources: Sequence[str], settings: ReadSettings, glue: str, template: str | None
+) -> Iterator[Pair]:
+    for texts, label, where in read_labelled(sources, settings, glue=glue):
+        source, target = as_t5_words_it(glue, texts, label)
+        yield Pair(apply_template(template, source), (target,), where)
+
+
+def _sheets(
+    sources: Sequence[str], settings: ReadSettings, source: str | None, target: str | None
+) -> Iterator[tuple[AnyPath, list[Row], str | None, str | None]]:
+    """Each table or pair of parallel files, with its rows and whichever of its columns are known."""
+    files = files_of([with_languages(name) for name in sources], settings)
+    plain = [path for path in files if format_of(path, settings) == "text" and not _has_tabs(path, settings)]
+    if len(plain) == 1:
+        raise InputError(
+            f"{plain[0]} is plain text. Name it together with its translation, as a list of two files; or "
+            "if it is a table, set data.format."
+        )
+    if plain:
+        for first, second in paired_files(plain, source, target, in_order=len(files) == len(sources)):
+            yield first, list(parallel_rows(first, second, settings)), "source", "target"
+    for path, span in files.items():
+        if path not in plain:
+            yield path, rows_of(path, settings, span, column=source or target or ""), source, target
+
+
+def _has_tabs(path: AnyPath, settings: ReadSettings) -> bool:
+    lines = [line.strip() for line in head_text(path, settings).split("\n") if line.strip()]
+    return 2 * sum("\t" in line for line in lines) > len(lines)
+
+
+def _find_target(columns: Columns, taken: list[str], settings: ReadSettings) -> str:
+    usual = [name for name in columns.among(_TARGETS) if name not in taken]
+    others = columns.others(*taken)
+    # A table's two columns are in the order that its maker chose. The keys of records are often sorted.
+    is_ordered = format_of(columns.path, settings) in ("csv", "tsv", "text")
+    if not usual and not taken and len(others) == 2 and is_ordered:
+        return others[1]
+    return columns.only(usual or others, "the target", "target_column")
+
+
+def _find_source(columns: Columns, *taken: str) -> str:
+    usual = [name for name in columns.among(_SOURCES) if name not in taken]
+    return columns.only(usual or columns.others(*taken), "the source", "source_column (or .template)")

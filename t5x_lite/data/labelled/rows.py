@@ -1,0 +1,83 @@
+"""From what `data.train` names to rows with all their fields, and from rows to examples."""
+
+import logging
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple, TypeVar
+
+from t5x_lite.data.sources.document import Fault
+from t5x_lite.data.sources.lines import Span
+from t5x_lite.data.sources.listing import list_files
+from t5x_lite.data.sources.records import BINARY_FORMATS, format_of, read_records
+from t5x_lite.data.sources.settings import ReadSettings
+from t5x_lite.data.sources.tfds import is_tfds, tfds_shards
+from t5x_lite.errors import InputError
+from t5x_lite.storage.paths import AnyPath
+
+logger = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+
+class Row(NamedTuple):
+    content: Any  # as a rule, its fields by name
+    where: str  # such as "train.tsv, line 12"
+
+
+class BadRow(Exception):
+    """What is wrong with a row, for `examples_of` to place, and to stop at or skip."""
+
+
+def files_of(sources: Sequence[str], settings: ReadSettings) -> dict[AnyPath, Span | None]:
+    """Each file once, in the order given, with the rows that a TFDS slice takes of it."""
+    files: dict[AnyPath, Span | None] = {}
+    for source in sources:
+        if not source.strip():
+            raise InputError("A data source is an empty string. Name a file, a folder, a glob or tfds:NAME.")
+        files |= tfds_shards(source) if is_tfds(source) else dict.fromkeys(list_files(source, settings))
+    return files
+
+
+def rows_of(
+    path: AnyPath, settings: ReadSettings, span: Span | None = None, *, column: str = ""
+) -> list[Row]:
+    """A table may have any name. `column` is one that it should have, which tells its header."""
+    form = format_of(path, settings)
+    form = "tsv" if form == "text" else form
+    is_table = form in ("csv", "tsv")
+    settings = replace(settings, format=form, text_field=column if is_table and column else None)
+    records = list(read_records(path, settings, span))
+    if is_table and settings.header is None and records and _is_named_by_sentences(records[0][1]):
+        records = list(read_records(path, replace(settings, header=False)))
+    if form not in BINARY_FORMATS and len({number for number, _ in records}) < len(records):
+        records, form = [(index, record) for index, (_, record) in enumerate(records, 1)], "parquet"
+    unit = "record" if form in BINARY_FORMATS else "line"
+    return [Row(record, f"{path}, {unit} {number}") for number, record in records]
+
+
+def examples_of(rows: Iterable[Row], parse: Callable[[Row], T], settings: ReadSettings) -> Iterator[T]:
+    """The one place that stops at a bad row, or skips and counts it."""
+    skipped = []
+    for row in rows:
+        try:
+            if isinstance(row.content, Fault):
+                raise BadRow(row.content.problem)
+            yield parse(row)
+        except BadRow as error:
+            problem = f"{row.where}: {str(error).rstrip('.')}."
+            if not settings.skip_bad_records:
+                raise InputError(f"{problem} To skip such records, set data.skip_bad_records=True.") from None
+            skipped.append(problem)
+    if skipped:
+        logger.warning(f"Skipped {len(skipped):,} bad record(s). The first is {skipped[0]}")
+
+
+def not_empty(examples: list[T], sources: Sequence[str]) -> list[T]:
+    if not examples:
+        raise InputError(f"There are no examples in {', '.join(sources)}.")
+    return examples
+
+
+def _is_named_by_sentences(record: Any) -> bool:
+    """A first row such as "Go." and "Geh!" is short enough to pass for a header."""
+    return isinstance(record, dict) and all(name.endswith(tuple(".!?")) for name in list(record)[:2])

@@ -1,0 +1,1 @@
+"""Scores of predictions against gold answers. Each is 1 at best, and never NaN."""

@@ -58,7 +58,7 @@ def run(arguments: argparse.Namespace) -> int:
     if "failed" in statuses:
         raise RunError(f"{statuses.count('failed')} run(s) failed. The same command tries them again.")
     workdir = shlex.quote(arguments.workdir)
-    fit = f"`t5x-lite fit {workdir}` or " if len({row.size for row in rows}) > 1 else ""
+    fit = f"`t5x-lite fit {workdir}` or " if len({row.size for row in rows if row.score is None}) > 1 else ""
     logger.info(f"The table is in {directory.table_file}. Next, run {fit}`t5x-lite report {workdir}`.")
     return 0
 
@@ -75,7 +75,8 @@ def _announce(plan: "Plan", directory: "SweepDirectory") -> dict[str, float]:
     flops = sum(each.figures.flops * (1 - first[each.name] / each.figures.steps) for each in left)
     saving = f", against {separate:.3g} for separate runs" if plan.settings.branch and left else ""
     logger.info(f"{len(left)} of {len(plan.asked)} run(s) to train: {flops:.3g} FLOPs{saving}.")
-    if repeating := [each.figures.epochs for each in left if each.figures.epochs > HARMLESS_EPOCHS]:
+    on_text = [each for each in left if not plan.manifest.case(each.case).is_task]
+    if repeating := [each.figures.epochs for each in on_text if each.figures.epochs > HARMLESS_EPOCHS]:
         logger.warning(
             f"{len(repeating)} run(s) repeat their data up to {max(repeating):,.1f} times, and a scaling law "
             "takes every token to be new. Give more text, or ask for shorter runs."
@@ -109,13 +110,16 @@ def _cells(row: "SweepRow", with_results: bool) -> dict[str, str]:
         "FLOPs": f"{row.flops:.2e}",
         "epochs": f"{row.epochs:.3g}",
     }
+    if with_results and row.score is not None:
+        return cells | {"score": f"{row.score:.4f}"}
     if with_results and row.loss is not None:
         return cells | {"loss": f"{row.loss:.4f}"}
     return cells | {"loss" if with_results else "status": row.status}
 
 
 def _print_table(rows: Sequence[Mapping[str, Any]]) -> None:
-    lines = [list(rows[0]), *(list(row.values()) for row in rows)]
+    header = next((row for row in rows if "score" in row), rows[0])
+    lines = [list(header), *(list(row.values()) for row in rows)]
     first, *others = (max(map(len, column)) for column in zip(*lines, strict=True))
     for name, *cells in lines:
         print(name.ljust(first), *map(str.rjust, cells, others), sep="  ")

@@ -49,6 +49,13 @@ def logging_to_stderr() -> Iterator[None]:
         logger.propagate = True
 
 
+def _scores(row: Mapping[str, float]) -> dict[str, float]:
+    """A task's metrics. They follow `score`, which repeats the first, unless there are several sources."""
+    names = list(row)[list(row).index("eval_score") :] if "eval_score" in row else []
+    shown = [name for name in names if name.startswith("eval_score/")] or names[1:]
+    return {name.removeprefix("eval_"): row[name] for name in shown}
+
+
 class Display(contextlib.AbstractContextManager["Display"]):
     """A trainer's `Listener`. Its `preparing` also serves the commands that only prepare data."""
 
@@ -84,6 +91,7 @@ class Display(contextlib.AbstractContextManager["Display"]):
             console.print(
                 f"{place}  held-out loss {row['eval_loss']:.3f}"
                 + (f" ({', '.join(sources)})" if sources else "")
+                + "".join(f"  {name} {value:.4f}" for name, value in _scores(row).items())
             )
             return
         left = datetime.timedelta(seconds=round((self._last_step - step) * row["step_seconds"]))

@@ -12,15 +12,17 @@ from t5x_lite.reports.run_plots import metric_plot, sources_plot
 from t5x_lite.reports.runs import Run, comparable_groups, unlike_in
 from t5x_lite.scaling.fitting.numbers import compact
 
-_LOSSES = {"loss": Scale("training loss"), "eval_loss": Scale("held-out loss")}
+_LOSSES = {"loss": Scale("training loss"), "eval_loss": Scale("held-out loss"), "eval_score": Scale("score")}
 _DYNAMICS = {
     "learning_rate": Scale("learning rate"),
     "gradient_norm": Scale("gradient norm", log=True),
     "tokens_per_second": Scale("tokens per second", style=compact),
 }
-# By its name in the CSV: a figure's label, its style, and how a run gives it.
-_FIGURES: dict[str, tuple[str, Callable[[float], str], Callable[[Run], float | None]]] = {
+Figure = tuple[str, Callable[[float], str], Callable[[Run], float | None]]  # label, style, and value in a run
+# By their names in the CSV.
+_FIGURES: dict[str, Figure] = {
     "eval_loss": ("held-out loss", "{:.4f}".format, lambda run: run.last("eval_loss")),
+    "eval_score": ("highest score", "{:.4f}".format, lambda run: run.highest("eval_score")),
     "loss": ("last training loss", "{:.4f}".format, lambda run: run.last("loss")),
     "steps": ("steps", "{:,.0f}".format, lambda run: run.last("step")),
     "tokens": ("tokens", compact, lambda run: run.last("tokens")),
@@ -53,7 +55,7 @@ def _one_run(page: Page, run: Run, color_of: Mapping[str, str]) -> Iterator[Html
         f"{config['model.layout'].replace('_', '-')} of width {config['model.d_model']}, in batches of "
         f"{config['train.batch_size']} × {config['data.length']} tokens",
     )
-    yield markup.cards(_figures(run))
+    yield markup.cards(_figures(run, [run]))
     yield markup.notice(_troubles([run]))
     plots = list(_plots(page, [run], _LOSSES | _DYNAMICS, color_of))
     if by_source := sources_plot(run):
@@ -66,9 +68,11 @@ def _several_runs(page: Page, runs: Sequence[Run], color_of: Mapping[str, str]) 
     yield markup.notice(([not_alike(unlike_in(runs))] if len(groups) > 1 else []) + _troubles(runs))
     for label, group in groups.items():
         ranked = sorted(group, key=lambda run: run.last("eval_loss") or float("inf"))
-        rows = [[markup.swatch(color_of[run.name], run.name), *_figures(run).values()] for run in ranked]
+        rows = [
+            [markup.swatch(color_of[run.name], run.name), *_figures(run, group).values()] for run in ranked
+        ]
         is_contest = sum(run.last("eval_loss") is not None for run in group) > 1
-        table = markup.table(["run", *_figures(group[0])], rows, marked=[0] * is_contest)
+        table = markup.table(["run", *_figures(group[0], group)], rows, marked=[0] * is_contest)
         mixed = len({run.fingerprints.get("data") for run in group}) > 1
         yield markup.section(
             f"Loss: {label}",
@@ -79,7 +83,8 @@ def _several_runs(page: Page, runs: Sequence[Run], color_of: Mapping[str, str]) 
             markup.side_by_side(_plots(page, group, _LOSSES, color_of)),
         )
     records = [
-        {"group": label, "name": run.name} | {name: value(run) for name, (_, _, value) in _FIGURES.items()}
+        {"group": label, "name": run.name}
+        | {name: value(run) for name, (_, _, value) in _that_apply(runs).items()}
         for label, group in groups.items()
         for run in group
     ]
@@ -97,8 +102,13 @@ def _plots(
             yield page.plot(axes, "Throughput" if metric == "tokens_per_second" else scale.label.capitalize())
 
 
-def _figures(run: Run) -> dict[str, str]:
-    values = {label: (style, value(run)) for label, style, value in _FIGURES.values()}
+def _that_apply(runs: Sequence[Run]) -> dict[str, Figure]:
+    has_scores = any(run.highest("eval_score") is not None for run in runs)
+    return {name: figure for name, figure in _FIGURES.items() if has_scores or name != "eval_score"}
+
+
+def _figures(run: Run, among: Sequence[Run]) -> dict[str, str]:
+    values = {label: (style, value(run)) for label, style, value in _that_apply(among).values()}
     return {label: "–" if value is None else style(value) for label, (style, value) in values.items()}
 
 

@@ -42,6 +42,9 @@ class Run:
         value = next((row[metric] for row in reversed(self.rows) if metric in row), None)
         return value if value is not None and math.isfinite(value) else None
 
+    def highest(self, metric: str) -> float | None:
+        return max((row[metric] for row in self.rows if row.get(metric) is not None), default=None)
+
     def median(self, metric: str) -> float | None:
         values = self.series(metric)[1]
         return float(np.nanmedian(values)) if np.isfinite(values).any() else None

@@ -37,7 +37,7 @@ def sweep_sections(page: Page, path: Path, options: FitOptions) -> Iterator[Html
         ):
             yield markup.section(f"Comparison{suffixes[label]}", *parts)
     for label, group in sweep_groups(rows).items():
-        if varies_scale(group):
+        if varies_scale(group) and all(row.score is None for row in group):
             yield law_section(page, label, sweep_points(group), options, left_out(group))
     for label, group in alike.items():
         yield markup.section(f"Runs{suffixes[label]}", *_runs(page, group))

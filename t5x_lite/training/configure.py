@@ -19,6 +19,7 @@ from t5x_lite.training.experiment import Experiment
 from t5x_lite.training.inherited import FITTED_KEYS, brought_by, portable, suggested_by
 from t5x_lite.training.outside_code import refuse_unasked
 from t5x_lite.training.stored_config import ORIGIN_KEYS, is_same_origin
+from t5x_lite.training.teaching import with_teacher, without_teacher
 
 # Ways to say one thing. Within a layer each replaces those before it, and between layers the later one counts.
 _ALTERNATIVES = {"train": ("steps", "tokens", "epochs"), "optimizer": ("warmup_steps", "warmup_share")}
@@ -41,6 +42,7 @@ def load_config(
         )
     fork_from, init_from = _reference(asked, "fork_from"), _reference(asked, "init_from")
     under_way = RunModel(str(workdir)) if workdir and _has_checkpoint(RunDirectory(workdir)) else None
+    source = under_way
     if fork_from:
         source = under_way or RunModel(fork_from)
         if init_from and (under_way or is_same_origin(source.config["init_from"], init_from)):
@@ -55,7 +57,7 @@ def load_config(
     elif init_from:
         origin = under_way or open_model(init_from)
         layers = [suggested_by(origin), *_with_architecture(layers, origin)]
-    experiment = _build(layers, asked)
+    experiment = _build(with_teacher(layers, asked, source), asked)
     # An open axis is checked again once the devices are known.
     experiment.train.check_split(max(experiment.mesh.data or 1, 1) * max(experiment.mesh.fsdp, 1))
     return experiment
@@ -66,7 +68,9 @@ def config_for_model(model: Pretrained, configs: Sequence[str], overrides: Mappi
     files, keys = [read_layer(config) for config in configs], overrides_layer(overrides)
     stored: Tree = portable(model) | {"optimizer": {}}  # nothing is trained
     start = {"init_from": model.reference, "fork_from": None}
-    return _build([stored, *files, brought_by(model) | start, keys], asked=stack([*files, keys]))
+    return _build(
+        without_teacher([stored, *files, brought_by(model) | start, keys]), asked=stack([*files, keys])
+    )
 
 
 def run_behind(configs: Sequence[str], overridden: Collection[str]) -> RunDirectory | None:

@@ -1,4 +1,4 @@
-"""A registered objective is covered here with no further work."""
+"""A registered objective is covered here with no further work. A task needs only a writer of its examples."""
 
 import shutil
 
@@ -7,6 +7,7 @@ import pytest
 
 from t5x_lite import train
 from t5x_lite.objectives import OBJECTIVES
+from tests.labelled import WRITERS
 from tests.runs import assert_same_run, losses_of, small
 
 PRESETS = {"encoder": "bert:tiny", "decoder": "gpt2:tiny", "encoder_decoder": "t5:tiny"}
@@ -14,10 +15,12 @@ REQUIRED_KEYS = {"mixture": {"objective__parts": [{"name": "mlm"}, {"name": "mlm
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", OBJECTIVES.classes)
+@pytest.mark.parametrize("name", sorted(OBJECTIVES.classes.keys() - {"distillation"}))  # that needs a teacher
 def test_it_resumes_exactly_and_gives_the_same_losses_on_another_mesh(name, text_file, tmp_path):
     preset = PRESETS[OBJECTIVES.classes[name].layouts[0]]
     keys = {"text": text_file, "objective__name": name, "train__batch_size": 8, **REQUIRED_KEYS.get(name, {})}
+    if name in WRITERS:
+        keys |= {"data__train": str(WRITERS[name](tmp_path)), "data__held_out": 0.1}
     train(small(preset, **keys), tmp_path / "alone")
     for copy in ("resumed", "sharded"):
         shutil.copytree(tmp_path / "alone", tmp_path / copy, ignore=shutil.ignore_patterns("4", "6"))

@@ -7,7 +7,7 @@ import numpy as np
 
 from t5x_lite.config.keys import key
 from t5x_lite.data.labelled.glue import glue_task, glue_text_metrics
-from t5x_lite.data.labelled.pairs import Pair, read_pairs
+from t5x_lite.data.labelled.pairs import Pair, apply_template, read_pairs
 from t5x_lite.data.sources.settings import ReadSettings
 from t5x_lite.data.tokenizers.base import Tokenizer
 from t5x_lite.errors import InputError
@@ -61,13 +61,13 @@ class TextToText(Task[Pair]):
 
     def framing(self, setup: Setup) -> Framing:
         """A template of several columns, or one for each source, is the user's to type."""
-        before, after = self._around_source()
-        if self.by_source or "{" in before + after:
+        before, *between, after = self._template_words
+        if self.by_source or between:
             before = after = ""
         return Framing(before, after, tuple(setup.opening), tuple(self._closing(setup)))
 
     def encode(self, records: Sequence[Pair], tokenizer: Tokenizer, setup: Setup) -> Sequence[Encoding]:
-        opening, closing, after = setup.opening, self._closing(setup), self._around_source()[1]
+        opening, closing, after = setup.opening, self._closing(setup), self._template_words[-1]
         source_room = self._source_room(setup) - len(opening) - len(closing)
         # A long source loses the end of its own text, and never the template's last words.
         ending = min(len(tokenizer.encode(after)), source_room // 2)
@@ -105,18 +105,14 @@ class TextToText(Task[Pair]):
             return glue_text_metrics(self.glue, predictions, references)
         return text_metrics(self.metrics, predictions, references)
 
-    def _around_source(self) -> tuple[str, str]:
-        """The template's text before its first column, and after its last."""
-        template = self.template or ""
-        before, opens, rest = template.partition("{")
-        column, _, after = rest.partition("}")
-        if not opens:
-            return apply_template(template, "") if template else "", ""
-        return (before, after) if "{" not in after else ("{", template.rpartition("}")[2])
+    @property
+    def _template_words(self) -> list[str]:
+        """The template's own text: before, between and after its columns."""
+        return apply_template(self.template, "\0").split("\0")
 
     def _closing(self, setup: Setup) -> list[int]:
         """A decoder's target follows a template's last words as plain text would."""
-        runs_on = setup.model.layout == "decoder" and self._around_source()[1]
+        runs_on = setup.model.layout == "decoder" and self._template_words[-1]
         return [] if runs_on else [setup.vocabulary.eos]
 
     def _source_room(self, setup: Setup) -> int:

@@ -43,6 +43,10 @@ class Case:
     group: str  # the same for all cases whose losses compare
     epochs_per_sequence: float  # of the source that repeats most
 
+    @property
+    def is_task(self) -> bool:
+        return "examples" in self.fingerprints
+
 
 @dataclass(frozen=True)
 class Figures:

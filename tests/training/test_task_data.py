@@ -1,0 +1,170 @@
+"""From a task's files to its rows. Nothing is compiled."""
+
+import pickle
+
+import numpy as np
+import pytest
+
+from t5x_lite.errors import InputError
+from t5x_lite.training.opening import open_for_training
+from tests.labelled import sentences, small_task, write_classes, write_lines, write_pairs
+
+
+@pytest.fixture(scope="module")
+def classes(tmp_path_factory):
+    return write_classes(tmp_path_factory.mktemp("classes"))
+
+
+@pytest.fixture(scope="module")
+def tokenizer(classes):
+    return open_for_training(small_task("gpt2:tiny", "classify", classes), None).tokenizer
+
+
+@pytest.fixture
+def opened(tokenizer):
+    def open_data(train, config="classify", preset="gpt2:tiny", suggested=None, **keys):
+        return open_for_training(small_task(preset, config, train, **keys), tokenizer, suggested=suggested)
+
+    return open_data
+
+
+def places(sources):
+    return [record.where for source in sources.values() for record in source.records]
+
+
+def test_epochs_become_steps_and_the_later_length_counts(opened, classes):
+    data = opened(classes, train__epochs=2.5)
+    assert data.experiment.train.steps == np.ceil(2.5 * data.rows_per_epoch / 8)
+    lines = [line for row in range(data.rows_per_epoch) for _, line in data.batches.origins(row)]
+    assert len(lines) == len(set(lines)) == len(places(data.train))
+    by_steps = opened(classes, train__steps=7, optimizer__warmup_steps=3).experiment
+    assert (by_steps.train.steps, by_steps.train.epochs, by_steps.optimizer.warmup(100)) == (7, None, 3)
+
+
+def test_a_row_depends_only_on_the_seed_and_its_number(opened, classes):
+    batches = opened(classes).batches
+    whole, late = batches.batch(range(8)), pickle.loads(pickle.dumps(batches)).batch(range(5, 8))
+    assert all((whole[name][5:] == late[name]).all() for name in whole)
+    assert (opened(classes, seed=1).batches.batch(range(8))["inputs"] != whole["inputs"]).any()
+
+
+def test_copies_of_a_text_are_held_out_together(opened, tmp_path):
+    records = [{"text": " ".join(words), "label": label} for words, label, _ in sentences(100)]
+    data = opened(write_lines(tmp_path / "twice.jsonl", records * 2), data__held_out=0.3)
+    train, held_out = (
+        {record.texts for record in side["train"].records} for side in (data.train, data.held_out)
+    )
+    assert len(held_out) > 15 and not train & held_out
+
+
+def test_a_part_is_the_same_for_every_seed_and_is_not_the_files_start(opened, tmp_path):
+    records = sorted(
+        ({"text": " ".join(words), "label": label} for words, label, _ in sentences(300)),
+        key=lambda record: record["label"],
+    )
+    file = write_lines(tmp_path / "sorted.jsonl", records)
+    first, second = (opened(file, data__max_examples=40, seed=seed).train for seed in (0, 1))
+    assert places(first) == places(second) and len(places(first)) == 40
+    assert 10 < sum(record.label == "glad" for record in first["train"].records) < 30
+
+
+def test_the_fingerprint_follows_the_content_and_not_the_path(opened, classes, tmp_path):
+    (tmp_path / "copy.tsv").write_text(classes.read_text())
+    (tmp_path / "edited.tsv").write_text(classes.read_text().replace("\tglad", "\tsad", 3))
+    same, copy, edited = (
+        opened(file).fingerprints["data"] for file in (classes, *sorted(tmp_path.iterdir()))
+    )
+    assert same == copy != edited
+
+
+@pytest.mark.parametrize(
+    ("suggested", "cells", "expected"),
+    [
+        (["sad", "glad"], ["glad", "sad"], ("sad", "glad")),
+        (["NO", "YES"], ["0", "1"], ("NO", "YES")),
+        (["NO", "YES"], ["cat", "dog"], ("cat", "dog")),
+        (["NO", "MAYBE", "YES"], ["0", "1"], ("0", "1")),
+        (None, ["0", "1"], ("0", "1")),
+    ],
+)
+def test_a_models_labels_stay_only_if_the_data_has_the_same(opened, tmp_path, suggested, cells, expected):
+    file = write_lines(
+        tmp_path / "a.jsonl", [{"text": f"text {n}", "label": cells[n % 2]} for n in range(20)]
+    )
+    head = {"labels": suggested, "regression": suggested is None}
+    keys = {f"objective__{name}": value for name, value in head.items()}
+    assert opened(file, suggested=head, **keys).task.labels == expected
+
+
+def test_scores_make_a_regression(opened, tmp_path):
+    data = opened(
+        write_lines(tmp_path / "a.jsonl", [{"text": f"text {n}", "score": n / 8} for n in range(40)])
+    )
+    assert (data.task.regression, data.task.labels) == (True, None)
+    assert data.batches.shapes["labels"].dtype == np.float32
+
+
+def test_a_label_that_only_the_held_out_file_has_names_its_row(opened, classes, tmp_path):
+    (tmp_path / "dev.tsv").write_text("sentence\tlabel\nba\tglad\nde\tangry\n")
+    with pytest.raises(InputError, match=r"dev\.tsv, line 3.*angry"):
+        opened(classes, data__eval=str(tmp_path / "dev.tsv"))
+
+
+def test_truncation_and_leaks_are_counted_and_shown(opened, tmp_path, caplog):
+    texts = ["ba", "happy " * 50, "de", "gloomy " * 60]
+    file = write_lines(
+        tmp_path / "a.jsonl", [{"text": text, "label": "ab"[n % 2]} for n, text in enumerate(texts)]
+    )
+    assert opened(file, data__eval=str(file)).summary()["truncated_examples"] == 4
+    assert "2 of 4 training examples are cut short" in caplog.text and "a.jsonl, line 2" in caplog.text
+    assert "4 of the 4 examples in data.eval are in data.train too" in caplog.text
+
+
+def test_a_long_source_keeps_the_templates_end_and_only_the_target_is_scored(opened, tokenizer, tmp_path):
+    file = write_lines(tmp_path / "a.jsonl", [{"source": "happy " * 50, "target": "glad"}])
+    data = opened(file, "text_to_text", objective__template="Say: {source} Mood:", objective__target_length=8)
+    row = data.batches.example(0)
+    scored, text = row["token_weights"] > 0, tokenizer.decode(row["inputs"][row["segments"] > 0])
+    assert "Say: happy" in text and text.endswith(" Mood: glad")
+    assert row["targets"][scored].tolist() == [*tokenizer.encode(" glad"), tokenizer.vocabulary.eos]
+    assert (row["inputs"][row["target_positions"][scored][:-1] + 1] == row["targets"][scored][:-1]).all()
+
+
+@pytest.mark.parametrize("preset", ["gpt2:tiny", "t5:tiny"])
+@pytest.mark.parametrize("template", [None, "mood:", "Say: {source} Mood:"])
+def test_generate_frames_a_prompt_as_training_did(opened, tokenizer, tmp_path, preset, template):
+    file = write_lines(tmp_path / "a.jsonl", [{"source": "happy ba", "target": "glad"}])
+    data = opened(file, "text_to_text", preset, objective__template=template, data__length=64)
+    (encoding,) = data.train["train"].encodings
+    assert data.task.framing(data.setup).ids("happy ba", tokenizer) == encoding.prompt.tolist()
+
+
+def test_a_mixture_draws_by_weight_and_gives_each_source_its_template(opened, tokenizer, tmp_path):
+    sources = {name: str(write_pairs(tmp_path, name, 50, seed)) for seed, name in enumerate("ab")}
+    by_source = {"a": {"template": "first:"}, "b": {"template": "second:"}}
+    data = opened(
+        sources,
+        "text_to_text",
+        data__weights={"a": 3, "b": 1},
+        objective__by_source=by_source,
+        data__length=64,
+    )
+    texts = [tokenizer.decode(row) for row in data.batches.batch(range(40))["inputs"]]
+    assert [sum(word in text for text in texts) for word in ("first:", "second:")] == [30, 10]
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        ({"train": None}, r"needs labelled examples.*data\.train"),
+        ({"objective__by_source": {"trian": {}}}, "Did you mean train"),
+        ({"objective__by_source": {"train": {"labels": ["a", "b"]}}}, "cannot set labels"),
+        ({"objective__labels": ["a", "a"]}, "each once"),
+        ({"objective__labels": ["a", "b"], "objective__regression": True}, "regression has no labels"),
+        ({"objective__name": "causal_lm", "data__max_examples": 5}, "is for a fine-tuning task"),
+        ({"objective__name": "mixture", "objective__parts": [{"name": "classify"}] * 2}, "by_source"),
+    ],
+)
+def test_mistakes_name_their_key(opened, classes, keys, message):
+    with pytest.raises(InputError, match=message):
+        opened(**{"train": classes} | keys)

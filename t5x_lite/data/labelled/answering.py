@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
 
 import numpy as np
 from scipy.special import logsumexp
@@ -14,7 +13,8 @@ from t5x_lite.data.tokenizers.frames import Frame, Framed
 NO_ANSWER = 0  # the place that a row points at when it holds no answer: [CLS]
 
 
-class Answer(NamedTuple):
+@dataclass(frozen=True)
+class Answer:
     text: str
     start: int
     end: int

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import NamedTuple
 
 import numpy as np
 from scipy.special import softmax
@@ -14,7 +13,8 @@ from t5x_lite.data.tokenizers.frames import Frame, Framed
 from t5x_lite.metrics.entities import Chunk, are_entities, chunks
 
 
-class Entity(NamedTuple):
+@dataclass(frozen=True)
+class Entity:
     label: str
     text: str
     start: int

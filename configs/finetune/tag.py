@@ -1,0 +1,16 @@
+"""A tag for each word: entities, or parts of speech.
+
+t5x-lite train --config finetune/tag --config.init_from=distilbert/distilbert-base-cased \
+    --config.data.train=train.conll --config.data.eval=dev.conll --workdir runs/entities
+"""
+
+from ml_collections import ConfigDict
+
+from t5x_lite.config.finetuning import FINETUNE
+from t5x_lite.config.presets import preset
+
+
+def get_config() -> ConfigDict:
+    return preset(
+        FINETUNE, {"objective": {"name": "tag", "z_loss": 0.0}, "optimizer": {"learning_rate": 5e-5}}
+    )

@@ -1,0 +1,145 @@
+"""Reads sentences with a tag on each word: from CoNLL files, from records of lists, or from a table of words."""
+
+import functools
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from t5x_lite.data.labelled.cells import as_label, as_list, as_text, cell, unpacked
+from t5x_lite.data.labelled.columns import Columns
+from t5x_lite.data.labelled.conll import TAG_NAMES, WORD_NAMES, conll_rows, is_header
+from t5x_lite.data.labelled.labels import in_order, label_index, unknown_label
+from t5x_lite.data.labelled.rows import BadRow, Row, examples_of, files_of, not_empty, rows_of
+from t5x_lite.data.sources.lines import Span, head_text
+from t5x_lite.data.sources.records import format_of
+from t5x_lite.data.sources.settings import ReadSettings
+from t5x_lite.errors import InputError
+from t5x_lite.metrics.entities import OUTSIDE, chunks, split_tag
+from t5x_lite.storage.paths import AnyPath
+
+_SENTENCE_NAMES = ("sentence_id", "sentence #", "sent_id", "sentence")
+
+
+class Tagged(NamedTuple):
+    words: tuple[str, ...]
+    tags: tuple[str, ...]
+    where: str  # of the first word
+
+
+def read_tagged(
+    sources: Sequence[str],
+    settings: ReadSettings,
+    *,
+    word_column: str | None = None,
+    tag_column: str | None = None,
+) -> list[Tagged]:
+    """IOB1 comes out as BIO, and any other scheme as it is."""
+    sentences: list[Tagged] = []
+    for path, span in files_of(sources, settings).items():
+        if _is_conll(path, settings):
+            rows = conll_rows(path, settings, word_column, tag_column)
+            sentences += examples_of(rows, functools.partial(_tagged, "words", "tags"), settings)
+        else:
+            sentences += _from_records(path, settings, span, word_column, tag_column)
+    return not_empty(sentences, sources)
+
+
+def find_tags(sentences: Sequence[Tagged]) -> tuple[str, ...]:
+    """O, then each kind's tags. Every B- gets its I-, which the later parts of a word such as @home need."""
+    tags = {tag for sentence in sentences for tag in sentence.tags}
+    if len(tags) == 1:
+        raise InputError(
+            f"Every word from {sentences[0].where} on has the tag {tags.pop()!r}, so there is nothing to learn. "
+            "Check objective.tag_column."
+        )
+    tags |= set(map(inner_tag, tags))
+    if not any(split_tag(tag)[0] for tag in tags):
+        return in_order(tags)
+    return tuple(sorted(tags, key=lambda tag: (tag != OUTSIDE, *reversed(split_tag(tag)))))
+
+
+def inner_tag(tag: str) -> str:
+    return f"I{tag[1:]}" if split_tag(tag)[0] == "B" else tag
+
+
+def tag_ids(sentences: Sequence[Tagged], labels: Sequence[str]) -> list[list[int]]:
+    written = {tag for sentence in sentences for tag in sentence.tags}
+    index = label_index(labels, written)
+    # A model that learned IOB1 as it is may have no B- for a kind.
+    index |= {tag: labels.index(inner_tag(tag)) for tag in written - index.keys() if inner_tag(tag) in labels}
+    for words, tags, where in sentences:
+        for word, tag in zip(words, tags, strict=True):
+            if tag not in index:
+                raise InputError(f"{where}, at the word {word!r}: {unknown_label(tag, labels)}.")
+    return [[index[tag] for tag in sentence.tags] for sentence in sentences]
+
+
+def _is_conll(path: AnyPath, settings: ReadSettings) -> bool:
+    """Under a header, CoNLL still has its blank lines, and a table has none."""
+    if format_of(path, settings) not in ("text", "tsv"):
+        return False
+    lines = [line.strip() for line in head_text(path, settings).strip().split("\n")]
+    return not (is_header(lines[0].replace('"', "").split("\t")) and all(lines[2:]))
+
+
+def _from_records(
+    path: AnyPath, settings: ReadSettings, span: Span | None, words: str | None, tags: str | None
+) -> Iterator[Tagged]:
+    rows = rows_of(path, settings, span, column=words or "")
+    if not (columns := Columns.of(path, rows, settings)):
+        return
+    words = words and columns.named(words, "word_column")
+    words = words or columns.only(columns.among(WORD_NAMES), "the words", "word_column")
+    numbering = columns.among(_SENTENCE_NAMES)[:1]
+    tags = tags and columns.named(tags, "tag_column")
+    tags = tags or columns.only(
+        columns.among(TAG_NAMES) or columns.others(words, *numbering), "the tags", "tag_column"
+    )
+    columns.announce(word=[words], tag=[tags])
+    cells = [row.content.get(tags) for row in rows if isinstance(row.content, Mapping)]
+    if len(cells) > 1 and all(_is_one_tag(value) for value in cells):
+        if not numbering:
+            raise InputError(
+                f"{path} has a word in each row, and nothing tells where a sentence ends. Add a column "
+                "sentence_id, or save it with tabs and a blank line after each sentence."
+            )
+        rows = list(_by_sentence(rows, numbering[0], words, tags, settings))
+    yield from examples_of(rows, functools.partial(_tagged, words, tags), settings)
+
+
+def _is_one_tag(value: Any) -> bool:
+    return not isinstance(value := unpacked(value), list) and len(str(value).split()) <= 1
+
+
+def _by_sentence(
+    rows: list[Row], number: str, words: str, tags: str, settings: ReadSettings
+) -> Iterator[Row]:
+    """A sentence's number may stand in its first row alone."""
+
+    def parse(row: Row) -> tuple[Any, str, str, str]:
+        word, tag = as_text(cell(row, words), words), as_label(cell(row, tags), tags)
+        return row.content.get(number), word, tag, row.where
+
+    sentences: list[Row] = []
+    current = None
+    for own, word, tag, where in examples_of(rows, parse, settings):
+        if not sentences or own not in (None, "", current):
+            sentences.append(Row({words: [], tags: []}, where))
+            current = own
+        sentences[-1].content[words].append(word)
+        sentences[-1].content[tags].append(tag)
+    yield from sentences
+
+
+def _tagged(word_column: str, tag_column: str, row: Row) -> Tagged:
+    words = [as_text(word, word_column) for word in _items(cell(row, word_column))]
+    tags = [as_label(tag, tag_column) for tag in _items(cell(row, tag_column))]
+    if len(words) != len(tags) or not words:
+        raise BadRow(f"it has {len(words)} word(s) and {len(tags)} tag(s)")
+    for _, start, _ in chunks(tags):
+        if split_tag(tags[start])[0] == "I":
+            tags[start] = f"B{tags[start][1:]}"
+    return Tagged(tuple(words), tuple(tags), row.where)
+
+
+def _items(value: Any) -> list[Any]:
+    return value.split() if isinstance(value := unpacked(value), str) else as_list(value)

@@ -1,0 +1,116 @@
+"""A tag for each word: entities, or parts of speech."""
+
+import logging
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+
+from t5x_lite.config.keys import key
+from t5x_lite.data.labelled.tagged import Tagged, find_tags, inner_tag, read_tagged, tag_ids
+from t5x_lite.data.labelled.tagging import Tagging
+from t5x_lite.data.sources.settings import ReadSettings
+from t5x_lite.data.tokenizers.base import Tokenizer
+from t5x_lite.data.tokenizers.frames import frame_for
+from t5x_lite.errors import InputError
+from t5x_lite.kernels.dropout import dropout
+from t5x_lite.metrics.entities import are_entities, entity_metrics, split_tag, word_accuracy
+from t5x_lite.models.layers import Linear
+from t5x_lite.models.settings import ModelSettings
+from t5x_lite.models.transformer import Transformer
+from t5x_lite.objectives.base import Setup, Step, Term
+from t5x_lite.objectives.example import Batch, Example, model_inputs
+from t5x_lite.objectives.tasks.base import Task, text_arrays
+from t5x_lite.objectives.tasks.choices import choice_term, head_seeds
+from t5x_lite.objectives.tasks.pieces import Encoding, Piece
+
+logger = logging.getLogger(__name__)
+
+_UNSCORED = -1
+
+
+@dataclass(frozen=True, kw_only=True)
+class Tag(Task[Tagged]):
+    layouts = ("encoder", "decoder")
+    source_keys = ("word_column", "tag_column")
+
+    word_column: str | None = key(None, "The words' column: its name, or in a CoNLL file its number.")
+    tag_column: str | None = key(None, "The tags' column. In a CoNLL file, by default the last.")
+    labels: tuple[str, ...] | None = key(None, "The tags' names, in order. None finds them in the data.")
+    overlap: int | None = key(
+        None, "Tokens that a long text's windows share. None is a third of a row.", ge=0
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.labels is not None and not 2 <= len(set(self.labels)) == len(self.labels):
+            raise InputError(f"objective.labels cannot be {list(self.labels)}. Give two or more, each once.")
+
+    def read(self, paths: Sequence[str], settings: ReadSettings) -> Sequence[Tagged]:
+        return read_tagged(paths, settings, word_column=self.word_column, tag_column=self.tag_column)
+
+    def texts(self, record: Tagged) -> Sequence[str]:
+        return [" ".join(record.words)]
+
+    def fitted_to(self, records: Sequence[Tagged], model: ModelSettings) -> Self:
+        return replace(self, labels=self.labels or find_tags(records))
+
+    def encode(self, records: Sequence[Tagged], tokenizer: Tokenizer, setup: Setup) -> Sequence[Encoding]:
+        if setup.training and all(label.isdecimal() for label in self._labels):
+            logger.warning("The tags are numbers. To score them as entities, name them in objective.labels.")
+        frame, inner, encodings = frame_for(tokenizer, setup.model), self._inner_ids(), []
+        for record, gold in zip(records, map(np.array, tag_ids(records, self._labels)), strict=True):
+            tagging = Tagging.of_words(record.words, tokenizer, frame, setup.length, self.overlap)
+            # In running text "U.S." is four words, so each must learn that it goes on with the entity.
+            tags = np.where(tagging.parts < 0, _UNSCORED, inner[gold[tagging.parts]])
+            tags[tagging.firsts] = gold
+            is_scored = tags != _UNSCORED
+            rows = zip(
+                tagging.rows, tagging.in_rows(tags * is_scored), tagging.in_rows(is_scored), strict=True
+            )
+            encodings.append(Encoding([_piece(row.ids, *own, setup) for row, *own in rows], notes=tagging))
+        return encodings
+
+    def sample(self, ids: np.ndarray, setup: Setup) -> Piece:
+        return _piece(ids, ids % 2, np.ones(len(ids)), setup)
+
+    def networks(self, model: ModelSettings) -> dict[str, nnx.Module]:
+        head = Linear(model, (model.d_model, len(self._labels)), ("embed", None), bias=True)
+        return {"model": Transformer(model, vocabulary_head=False), "tag_head": head}
+
+    def terms(self) -> dict[str, float]:
+        return {"tag": 1.0}
+
+    def loss(self, networks: Mapping[str, Any], batch: Batch, step: Step) -> dict[str, Term]:
+        model = networks["model"]
+        hidden = model(*model_inputs(batch), step.dropout_seeds)
+        hidden = dropout(hidden, model.settings.dropout, head_seeds(step))
+        logits = networks["tag_head"](hidden.astype(jnp.float32))
+        return {"tag": choice_term(self, logits, batch["tags"], batch["tag_weights"])}
+
+    def predict(self, encoding: Encoding, outputs: Sequence[Example], tokenizer: Tokenizer) -> list[str]:
+        logits = encoding.notes.word_logits([output["tag"] for output in outputs])
+        return [self._labels[index] for index in logits.argmax(-1)]
+
+    def score(self, records: Sequence[Tagged], predictions: Sequence[list[str]]) -> dict[str, float]:
+        gold = [[self._labels[index] for index in ids] for ids in tag_ids(records, self._labels)]
+        entities = entity_metrics(predictions, gold) if are_entities(self._labels) else {}
+        return entities | {"accuracy": word_accuracy(predictions, gold)}
+
+    @property
+    def _labels(self) -> tuple[str, ...]:
+        """Two made-up ones where there is no data, as in planning."""
+        return self.labels or ("O", "I-X")
+
+    def _inner_ids(self) -> np.ndarray:
+        """The tag of a word's later parts, by that of its first. After an entity's end, none is right."""
+        ids = {tag: index for index, tag in enumerate(self._labels) if split_tag(tag)[0] in ("", "I")}
+        return np.array([ids.get(inner_tag(tag), _UNSCORED) for tag in self._labels])
+
+
+def _piece(ids: np.ndarray, tags: np.ndarray, weights: np.ndarray, setup: Setup) -> Piece:
+    scored = {"tags": tags.astype(np.int32), "tag_weights": weights.astype(np.float32)}
+    return Piece(text_arrays(ids, None, setup) | scored)

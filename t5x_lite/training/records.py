@@ -5,8 +5,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-import xxhash
-
 from t5x_lite.data.hashing import digest_of
 from t5x_lite.data.settings import DataSettings
 from t5x_lite.errors import InputError, suggest
@@ -57,7 +55,9 @@ def with_labels_of(
 ) -> Task[Any]:
     """Labels that a MODEL `suggested` stay, in its head's order, only if the records have the same ones."""
     old = getattr(task, "labels", None) or ()
-    inherited = {"labels": list(old) or None, "regression": getattr(task, "regression", None)}
+    inherited = {
+        "labels": list(old) or None,
+    } | {name: getattr(task, name, None) for name in ("regression", "unanswerable")}
     unset = {
         name: None for name, value in inherited.items() if value is not None and value == suggested.get(name)
     }
@@ -70,7 +70,7 @@ def with_labels_of(
 
 def _chance(text: str) -> float:
     """From the text alone, so that its copies fall on one side, and more data moves no record."""
-    return xxhash.xxh3_64_intdigest(digest_of(text)) / 2**64
+    return int(digest_of(text), 16) / 2**128
 
 
 def _warn_of_shared(task: Task[Any], train: Records, held_out: Records) -> None:

@@ -7,7 +7,6 @@ from typing import Any, Literal, Self
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 from flax import nnx
 
 from t5x_lite.config.keys import key
@@ -19,7 +18,7 @@ from t5x_lite.data.tokenizers.base import Tokenizer
 from t5x_lite.data.tokenizers.frames import frame_for
 from t5x_lite.errors import InputError
 from t5x_lite.hub.task_heads import usual_activation
-from t5x_lite.kernels.dropout import Seeds, branch, dropout
+from t5x_lite.kernels.dropout import Seeds, dropout
 from t5x_lite.metrics.classes import class_metrics, score_metrics
 from t5x_lite.models.layers import ACTIVATIONS, Hidden, Linear
 from t5x_lite.models.settings import ModelSettings
@@ -27,10 +26,9 @@ from t5x_lite.models.transformer import Transformer
 from t5x_lite.objectives.base import Setup, Step, Term, at_positions
 from t5x_lite.objectives.example import Batch, Example, joined, model_inputs
 from t5x_lite.objectives.tasks.base import Task, text_arrays
+from t5x_lite.objectives.tasks.choices import choice_term, head_seeds
 from t5x_lite.objectives.tasks.pieces import Encoding, Piece
 from t5x_lite.objectives.text_to_text import decoder_start
-
-_HEAD_BRANCH = 100  # of the dropout seeds, past the model's own
 
 
 class ClassHead(nnx.Module):
@@ -130,19 +128,15 @@ class Classify(Task[Labelled]):
         return {"label": 1.0}
 
     def loss(self, networks: Mapping[str, Any], batch: Batch, step: Step) -> dict[str, Term]:
-        model, seeds, gold = networks["model"], step.dropout_seeds, batch["labels"]
-        hidden = model(*model_inputs(batch), seeds)
+        model, gold, weights = networks["model"], batch["labels"], batch["label_weights"]
+        hidden = model(*model_inputs(batch), step.dropout_seeds)
         # Under causal attention, only the last token has seen them all.
         summaries = at_positions(hidden, batch["first_tokens" if model.decoder is None else "last_tokens"])
-        logits = networks["class_head"](summaries, model, branch(seeds, _HEAD_BRANCH))
-        if self.regression:
-            trained = losses = jnp.square(logits[..., 0] - gold)
-        else:
-            losses = optax.softmax_cross_entropy_with_integer_labels(logits, gold)
-            log_z = jax.nn.logsumexp(logits, -1)
-            smoothing = self.label_smoothing * (log_z - logits.mean(-1) - losses)
-            trained = losses + smoothing + self.z_loss * jnp.square(log_z)
-        return {"label": Term(jnp.sum(trained * batch["label_weights"]), losses, logits)}
+        logits = networks["class_head"](summaries, model, head_seeds(step))
+        if not self.regression:
+            return {"label": choice_term(self, logits, gold, weights)}
+        losses = jnp.square(logits[..., 0] - gold)
+        return {"label": Term(jnp.sum(losses * weights), losses, logits)}
 
     def predict(self, encoding: Encoding, outputs: Sequence[Example], tokenizer: Tokenizer) -> float:
         logits = outputs[0]["label"]

@@ -70,8 +70,10 @@ class TextToText(Task[Pair]):
         opening, closing, after = setup.opening, self._closing(setup), self._template_words[-1]
         source_room = self._source_room(setup) - len(opening) - len(closing)
         # A long source loses the end of its own text, and never the template's last words.
-        ending = min(len(tokenizer.encode(after)), source_room // 2)
-        space = " " if not closing and not after[-1].isspace() else ""
+        word = tokenizer.encode("a")
+        ending = min(len(tokenizer.encode(f"a{after}")) - len(word), source_room // 2)
+        brings_a_space = tokenizer.encode("a a") == 2 * word
+        space = "" if closing or after[-1].isspace() or brings_a_space else " "
         lead = (
             opening if setup.model.layout == "encoder_decoder" and setup.model.decoder_start == "eos" else []
         )

@@ -10,6 +10,8 @@ from t5x_lite.checkpoints.metrics_log import MetricsLog, Row
 from t5x_lite.checkpoints.run_directory import RunDirectory
 from t5x_lite.errors import RunError
 from t5x_lite.storage.writing import local_folder
+from t5x_lite.training.settings import TrainSettings
+from t5x_lite.training.wandb_log import WandbLog, check_wandb
 
 
 class Listener(Protocol):
@@ -38,16 +40,25 @@ class Silence:
         pass
 
 
+def check_trackers(settings: TrainSettings) -> None:
+    """For before any data is prepared."""
+    if settings.wandb is not None:
+        check_wandb(settings.wandb)
+
+
 class Trackers:
-    """Sends each row to `metrics.jsonl`, TensorBoard and the listener. Rows past `resume_step` are dropped."""
+    """Sends each row to `metrics.jsonl`, the boards and the listener. Rows past `resume_step` are dropped."""
 
     def __init__(self, run: RunDirectory, resume_step: int, listener: Listener) -> None:
         self._run, self._listener = run, listener
         with self._explained(), contextlib.ExitStack() as opened:
             self._log = MetricsLog(run.metrics_file, resume_step, run.check_claim)
             opened.callback(self._log.close)
-            self._board = Board(run.tensorboard, resume_step, run.check_claim)
-            opened.callback(self._board.close)
+            board = Board(run.tensorboard, resume_step, run.check_claim)
+            self._boards: list[Board | WandbLog] = [opened.enter_context(contextlib.closing(board))]
+            if run.holds_run() and (config := run.read_record().config)["train"].get("wandb"):
+                wandb = WandbLog(run, config, resumes=resume_step > 0)
+                self._boards.append(opened.enter_context(contextlib.closing(wandb)))
             self.trace_folder = opened.enter_context(local_folder(run.tensorboard, run.check_claim))
             self._opened = opened.pop_all()
 
@@ -56,7 +67,8 @@ class Trackers:
         scalars = {name: value for name, value in row.items() if name != "step" and math.isfinite(value)}
         with self._explained():
             self._log.write(row)
-            self._board.write(int(row["step"]), scalars)
+            for board in self._boards:
+                board.write(int(row["step"]), scalars)
         self._listener.write(row)
 
     def flush(self) -> None:

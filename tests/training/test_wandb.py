@@ -1,0 +1,64 @@
+"""Weights & Biases, offline."""
+
+import importlib.util
+import json
+import struct
+
+import pytest
+
+from t5x_lite import InputError, train
+from t5x_lite.checkpoints.metrics_log import read_rows
+from tests.runs import small
+
+
+def records_in(file):
+    """It is a LevelDB log after a header: blocks of 32 KiB, which hold records or parts of one."""
+    from wandb.proto.wandb_internal_pb2 import Record
+
+    content, place, parts = file.read_bytes(), 7, b""
+    while place < len(content):
+        if (left := -place % 32768) < 7:
+            place += left
+        _, size, kind = struct.unpack_from("<IHB", content, place)
+        parts += content[place + 7 : place + 7 + size]
+        place += 7 + size
+        if kind in (1, 4):  # whole, or the last part
+            yield Record.FromString(parts)
+            parts = b""
+
+
+@pytest.mark.slow
+def test_a_resume_continues_the_same_run(text_file, tmp_path, monkeypatch):
+    monkeypatch.setenv("WANDB_MODE", "offline")
+    monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
+    for name in ("CACHE", "CONFIG", "DATA"):
+        monkeypatch.setenv(f"WANDB_{name}_DIR", str(tmp_path / name))
+    workdir, schedule = tmp_path / "run", {"optimizer__schedule": "constant"}
+    for steps in (2, 4):
+        train(small(text=text_file, train__steps=steps, train__wandb="team/books", **schedule), workdir)
+
+    files = sorted(workdir.glob("wandb/offline-run-*/*.wandb"))
+    records = [record for file in files for record in records_in(file)]
+    runs = [record.run for record in records if record.HasField("run")]
+    stored = json.loads((workdir / "wandb.json").read_text())["id"]
+    assert len(files) == 2 and {(run.entity, run.project, run.run_id) for run in runs} == {
+        ("team", "books", stored)
+    }
+    histories = [record.history.item for record in records if record.HasField("history")]
+    sent = [
+        {item.key or item.nested_key[0]: json.loads(item.value_json) for item in row} for row in histories
+    ]
+    assert [{name: value for name, value in row.items() if name[0] != "_"} for row in sent] == read_rows(
+        workdir / "metrics.jsonl"
+    )
+
+
+@pytest.mark.parametrize(("project", "message"), [("books", r"t5x-lite\[wandb\]"), ("a/b/c", "TEAM/PROJECT")])
+def test_it_is_checked_before_anything_is_written(project, message, text_file, tmp_path, monkeypatch):
+    find = importlib.util.find_spec
+    monkeypatch.setattr(
+        importlib.util, "find_spec", lambda name, *more: None if name == "wandb" else find(name, *more)
+    )
+    with pytest.raises(InputError, match=message):
+        train(small(text=text_file, train__wandb=project), tmp_path / "run")
+    assert not (tmp_path / "run").exists()

@@ -5,7 +5,6 @@ another's past copies a row of flags that say which slots it sees, and no key ev
 stand where a sequence's tokens would, so they share its prompt and its encoder's output.
 """
 
-import copy
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -15,11 +14,11 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
+from t5x_lite.inference.few_rows import next_logits
 from t5x_lite.inference.stepping import Logits, Prompts, Tokens, of_beams
 from t5x_lite.kernels.attention.mask import Mask
 from t5x_lite.models.attention.base import Attention, View
 from t5x_lite.models.blocks.base import Block
-from t5x_lite.models.depth import unstack
 from t5x_lite.models.inputs import Inputs
 from t5x_lite.models.layers import Hidden
 from t5x_lite.models.positions.base import Heads
@@ -47,18 +46,6 @@ def uncovered_part(model: Transformer) -> str | None:
     if type(stack.layers) is not Block:
         return f"model.block={settings.block}"
     return None if type(stack.layers.attention) is Attention else f"model.attention={settings.attention}"
-
-
-@jax.jit
-def separate_layers(layers: Block) -> list[Block]:
-    """In the precision that they run in. A slice taken inside the loop would be a copy at every token."""
-    settings = layers.settings
-
-    def cast(weight: jax.Array) -> jax.Array:
-        return weight.astype(settings.dtype) if weight.ndim > 2 and weight.dtype == jnp.float32 else weight
-
-    count = 1 if settings.share_layers else settings.decoder_depth
-    return [layer for layer in unstack(jax.tree.map(cast, layers), count) if layer is not None]
 
 
 class Cached:
@@ -114,7 +101,7 @@ class Cached:
             if self.readers:
                 layer.cross_attention = self.readers[index]
             x = layer(x, view, View(Mask()) if self.readers else None, None)
-        return self.model.head.logits(self.stack.leave(x, None)), Cache(memories, seen)
+        return next_logits(self.model.head, self.stack.leave(x, None)), Cache(memories, seen)
 
     def follow(self, state: Cache, parents: Tokens) -> Cache:
         return Cache(state.layers, of_beams(state.seen, parents))
@@ -150,7 +137,7 @@ class Cached:
 
 
 def _with(layer: Block, *, attention: Any) -> Block:
-    layer = copy.copy(layer)
+    layer = jax.tree.map(lambda weight: weight, layer)  # a copy that this trace may change
     layer.attention = attention
     return layer
 

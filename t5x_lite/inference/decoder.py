@@ -1,6 +1,5 @@
 """From ids to ids: batches the sources, and runs a search on each batch as one compiled loop."""
 
-import copy
 import logging
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -14,7 +13,8 @@ from t5x_lite.data.vocabulary import Vocabulary
 from t5x_lite.errors import InputError, RunError
 from t5x_lite.inference.batching import Ids, bucket, by_length, on_mesh, padded_rows
 from t5x_lite.inference.beams import beam_search
-from t5x_lite.inference.cache import Cached, separate_layers, uncovered_part
+from t5x_lite.inference.cache import Cached, uncovered_part
+from t5x_lite.inference.few_rows import separate_layers
 from t5x_lite.inference.limits import last_position
 from t5x_lite.inference.rules import NO_TOKEN, Rules
 from t5x_lite.inference.sampling import sample
@@ -73,7 +73,6 @@ class Decoder:
         if self._is_cached:
             with jax.set_mesh(self._mesh):
                 layers = separate_layers(model.decoder.layers)
-            model.decoder = copy.copy(model.decoder)
             model.decoder.layers = None
         return lambda sources, search: self._decode((model, layers), sources, search)
 

@@ -13,10 +13,13 @@ from t5x_lite.hub.hub_model import HubModel
 from t5x_lite.hub.opening import open_model
 from t5x_lite.hub.pretrained import Pretrained
 from t5x_lite.hub.run_model import RunModel
+from t5x_lite.hub.warm_start import load_weights
 from t5x_lite.inference.framing import Framing
 from t5x_lite.inference.loaded import LoadedModel
 from t5x_lite.inference.published import published_opening
 from t5x_lite.models.settings import ModelSettings
+from t5x_lite.models.transformer import Transformer
+from t5x_lite.models.weights import Networks
 from t5x_lite.parallel.mesh import MeshSettings, all_devices, divisors
 from t5x_lite.training.agreement import require_same_config
 from t5x_lite.training.compiler import use_compile_cache
@@ -43,13 +46,19 @@ def load_model(
     tokenizer = model_tokenizer(source, experiment)
     mesh = _mesh_settings(source, experiment).build()
     program = Program(experiment, tokenizer.vocabulary, mesh, experiment.last_step(Progress()))
+    networks = _runnable(source, program)
+    weights = (
+        pretrained_weights(source, program)
+        if networks is program.networks
+        else load_weights(source, networks.weights, mesh, seed=experiment.seed)
+    )
     model = LoadedModel(
         reference=reference,
         settings=program.model,
         tokenizer=tokenizer,
         mesh=mesh,
-        networks=program.networks,
-        weights=pretrained_weights(source, program),
+        networks=networks,
+        weights=weights,
         length=experiment.data.length,
         framing=_framing(source, program),
         is_published=isinstance(source, HubModel),
@@ -77,6 +86,16 @@ def _mesh_settings(source: Pretrained, experiment: Experiment) -> MeshSettings:
             f"The model is too large for one device: mesh.tensor={mesh.tensor}, mesh.fsdp={mesh.fsdp}."
         )
     return mesh
+
+
+def _runnable(source: Pretrained, program: Program) -> Networks:
+    """An encoder that was published without the heads of its pretraining still gives hidden states."""
+    lacking = program.networks.weights.keys() - source.shapes.keys()
+    if program.model.layout == "encoder" and any(
+        name.startswith(("model.head.", "generator.")) for name in lacking
+    ):
+        return Networks({"model": Transformer(program.model, vocabulary_head=False)})
+    return program.networks
 
 
 def _framing(source: Pretrained, program: Program) -> Framing:

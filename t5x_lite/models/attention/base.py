@@ -23,6 +23,7 @@ from t5x_lite.models.settings import ModelSettings
 from t5x_lite.parallel.sharding import constrain
 
 Demand = Literal["causality", "bias", "dropout", "packing", "prefix"]
+Lacks = Mapping[Demand, str]
 
 # How a refusal names each, and the mend.
 _REFUSALS: dict[Demand, tuple[str, str]] = {
@@ -47,7 +48,7 @@ class View:
 
 
 class Attention(nnx.Module):
-    lacks: ClassVar[Mapping[Demand, str]] = {}  # what the pattern cannot serve, and why
+    lacks: ClassVar[Lacks] = {}  # what the pattern cannot serve, and why
 
     def __init__(self, settings: ModelSettings) -> None:
         self.refuse(
@@ -76,10 +77,10 @@ class Attention(nnx.Module):
         return self.merge(self.mix(self.queries(x, view), *self.keys_and_values(source, view), view, seeds))
 
     def queries(self, x: Hidden, view: View) -> Heads:
-        return _placed(self.split(self.query(x)), self.query_norm, view)
+        return placed(self.split(self.query(x)), self.query_norm, view)
 
     def keys_and_values(self, source: Hidden, view: View) -> tuple[Heads, Heads]:
-        return _placed(self.split(self.key(source)), self.key_norm, view), self.split(self.value(source))
+        return placed(self.split(self.key(source)), self.key_norm, view), self.split(self.value(source))
 
     def mix(self, query: Heads, key: Heads, value: Heads, view: View, seeds: Seeds | None) -> Heads:
         """Each query's blend of the values. Most patterns replace only this."""
@@ -177,6 +178,6 @@ class Attention(nnx.Module):
         return {"mixing": load.inner + (4 + load.number) * load.length * keys * load.heads}
 
 
-def _placed(heads: Heads, norm: Norm | None, view: View) -> Heads:
+def placed(heads: Heads, norm: Norm | None, view: View) -> Heads:
     heads = heads if norm is None else norm(heads)
     return heads if view.rotate is None else view.rotate(heads)

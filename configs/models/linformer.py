@@ -1,0 +1,28 @@
+"""Linformer (Wang et al. 2020): RoBERTa with each layer's 512 keys and values projected down to 256.
+
+t5x-lite train --config linformer:tiny --workdir runs/linformer
+t5x-lite train --config linformer:base --config data/wikipedia --config.train.microbatches=32 --workdir runs/lin
+
+The projection blends a whole row, so the documents in a row see each other, as they did in RoBERTa's training.
+"""
+
+from ml_collections import ConfigDict
+
+from t5x_lite.config.presets import preset
+
+FAMILY = {"model": {"attention": "linformer"}, "objective": {"document_boundaries": False}}
+
+# The projection must learn which positions are neighbours. Short rows and Muon get it there sooner.
+TINY = {
+    "model": {"d_model": 64, "mlp_dim": 192, "projected_keys": 8},
+    "data": {"length": 16},
+    "train": {"steps": 1000, "batch_size": 64},
+    "optimizer": {"name": "muon", "learning_rate": 6e-3, "warmup_steps": 20, "schedule": "stable_decay"},
+}
+
+SIZES = {"tiny": TINY, "base": {"train": {"steps": 250_000}}}
+
+
+def get_config(size: str = "base") -> ConfigDict:
+    keys = SIZES[size]
+    return preset(f"roberta:{size}", FAMILY, keys)

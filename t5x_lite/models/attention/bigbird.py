@@ -1,0 +1,92 @@
+"""BigBird (Zaheer et al. 2020): each block sees its neighbours, its document's two ends, and a random few."""
+
+from typing import ClassVar
+
+import jax.numpy as jnp
+from jaxtyping import Array, Int
+
+from t5x_lite.kernels.attention.block_sparse import UNUSED, attend_to_blocks
+from t5x_lite.kernels.dropout import Seeds, branch, fold
+from t5x_lite.models.attention.base import Attention, Lacks, View
+from t5x_lite.models.attention.global_tokens import with_global_tokens
+from t5x_lite.models.load import Held, Load
+from t5x_lite.models.positions.base import Heads
+from t5x_lite.models.settings import ModelSettings
+
+BlockIds = Int[Array, "#batch #heads blocks #listed"]
+
+
+class BigBird(Attention):
+    """Blocks are laid along the row. A document's ends are the blocks of its first and last tokens."""
+
+    lacks: ClassVar[Lacks] = {
+        "causality": "its global blocks see the whole document",
+        "bias": "its kernel adds none",
+    }
+
+    def mix(self, query: Heads, key: Heads, value: Heads, view: View, seeds: Seeds | None) -> Heads:
+        settings, length, size = self.settings, query.shape[1], self.settings.sparse_block
+        if length <= longest_dense(settings):
+            return super().mix(query, key, value, view, seeds)
+        start, stop = view.mask.key_ranges(length, length)
+        first, last, own = start // size, (stop - 1) // size, jnp.arange(length)[None] // size
+        is_global = (own == first) | (own == last) | (stop - start <= longest_dense(settings))
+
+        # A block that is no document's end lies inside one document, so its first token speaks for it.
+        first, last, own = (each[:, None, ::size, None] for each in (first, last, own))
+        near = own + jnp.arange(-1, 2)
+        lists = [first, last, jnp.where((near > first) & (near < last), near, UNUSED)]
+        random = self.random_blocks(own - first, last - first, branch(seeds, -2))
+        lists.append(jnp.where(random == UNUSED, UNUSED, first + random))
+        shape = (*query.shape[::2], own.shape[2])
+        blocks = jnp.concatenate([jnp.broadcast_to(each, (*shape, each.shape[3])) for each in lists], axis=-1)
+        mixed = attend_to_blocks(
+            query,
+            key,
+            value,
+            jnp.where((own > first) & (own < last), blocks, UNUSED),
+            [(start, stop)],
+            size=size,
+            scale=settings.attention_scale,
+            dropout_rate=settings.attention_dropout_rate,
+            seeds=seeds,
+        )
+        most = 2 * size if view.mask.key_segments is None else longest_dense(settings)
+        return with_global_tokens(
+            settings, mixed, is_global, (query, key, value), view.mask, branch(seeds, -1), most=most
+        )
+
+    def random_blocks(self, own: BlockIds, last: BlockIds, seeds: Seeds | None) -> BlockIds:
+        """Counted from the document's first. Without seeds, as in evaluation, the draw is always the same.
+
+        The blocks that `own` does not see already are cut into equal stretches, and each gives one.
+        """
+        count, heads = self.settings.random_blocks, jnp.arange(self.settings.num_heads)[:, None, None]
+        low, high = jnp.maximum(own - 1, 1), jnp.minimum(own + 1, last - 1)
+        unseen = low - 1 + last - 1 - high
+        edges = jnp.arange(count + 1) * unseen // max(count, 1)
+        widths = jnp.diff(edges)
+        by_row = jnp.zeros(1, jnp.uint32) if seeds is None else seeds
+        luck = fold(fold(fold(by_row[:, None, None, None], heads), own), jnp.arange(count))
+        drawn = 1 + edges[..., :-1] + (luck >> 1).astype(jnp.int32) % jnp.maximum(widths, 1)
+        return jnp.where(widths > 0, jnp.where(drawn < low, drawn, drawn + high + 1 - low), UNUSED)
+
+    @classmethod
+    def mixing_flops(
+        cls, settings: ModelSettings, queries: int, keys: int, *, causal: bool, window: int | None
+    ) -> float:
+        if keys <= longest_dense(settings):
+            return super().mixing_flops(settings, queries, keys, causal=False, window=None)
+        ends, seen = 2 * settings.sparse_block, (5 + settings.random_blocks) * settings.sparse_block
+        return 4 * (ends * keys + (queries - ends) * seen) * settings.num_heads * settings.head_width
+
+    @classmethod
+    def mixing_held(cls, load: Load, keys: int) -> Held:
+        if keys <= longest_dense(load.settings):
+            return super().mixing_held(load, keys)
+        return {"attention": 2 * load.inner, "mixing": 4 * load.inner}
+
+
+def longest_dense(settings: ModelSettings) -> int:
+    """A document of up to this many tokens gets full attention, as it does in Transformers."""
+    return (5 + 2 * settings.random_blocks) * settings.sparse_block

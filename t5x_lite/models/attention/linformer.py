@@ -1,0 +1,71 @@
+"""Linformer (Wang et al. 2020): keys and values are projected along the row, down to a fixed number."""
+
+from dataclasses import replace
+from typing import ClassVar
+
+import jax.numpy as jnp
+
+from t5x_lite.errors import InputError
+from t5x_lite.kernels.attention.mask import Mask
+from t5x_lite.kernels.dropout import Seeds
+from t5x_lite.models.attention.base import Attention, Lacks, View
+from t5x_lite.models.load import Held, Load
+from t5x_lite.models.positions.base import Heads
+from t5x_lite.models.settings import ModelSettings
+from t5x_lite.models.weights import Weight, parameter
+from t5x_lite.parallel.sharding import constrain
+
+
+class Linformer(Attention):
+    """A layer has one projection for the keys and values of all its heads: the paper's key-value sharing."""
+
+    lacks: ClassVar[Lacks] = {
+        "causality": "each projected key blends the whole row, future tokens too",
+        "bias": "a projected key has no one distance from a query",
+        "packing": "each projected key blends the whole row, other documents too",
+    }
+
+    def __init__(self, settings: ModelSettings) -> None:
+        super().__init__(settings)
+        rows = _longest(settings)
+        # "embed" only so that FSDP splits it.
+        weight = Weight((rows, settings.projected_keys), ("embed", None), "matrix", std=rows**-0.5)
+        self.projection = parameter(weight)
+
+    def mix(self, query: Heads, key: Heads, value: Heads, view: View, seeds: Seeds | None) -> Heads:
+        length, segments = key.shape[1], view.mask.key_segments
+        self.check_rows(self.settings, length, packed=segments is not None and view.mask.packed, prefix=False)
+        projection = self.projection[...][:length].astype(key.dtype)
+
+        def projected(x: Heads) -> Heads:
+            real = x if segments is None else jnp.where(segments[..., None, None] > 0, x, 0)
+            return constrain(jnp.einsum("blhd,lk->bkhd", real, projection), "batch", None, "heads", None)
+
+        return super().mix(query, projected(key), projected(value), replace(view, mask=Mask()), seeds)
+
+    @classmethod
+    def check_rows(cls, settings: ModelSettings, length: int, *, packed: bool, prefix: bool) -> None:
+        super().check_rows(settings, length, packed=packed, prefix=prefix)
+        follows_the_data = settings.max_positions is None and settings.positions == "learned"
+        if not follows_the_data and length > _longest(settings):
+            raise InputError(
+                f"Linformer's projection has model.max_positions={settings.max_positions} rows, too few for "
+                f"{length} tokens. Lower data.length or, for a new model, raise that key."
+            )
+
+    @classmethod
+    def mixing_flops(
+        cls, settings: ModelSettings, queries: int, keys: int, *, causal: bool, window: int | None
+    ) -> float:
+        vectors = queries * settings.num_heads + keys * settings.kv_heads
+        return 4 * vectors * settings.projected_keys * settings.head_width
+
+    @classmethod
+    def mixing_held(cls, load: Load, keys: int) -> Held:
+        return super().mixing_held(load, load.settings.projected_keys)
+
+
+def _longest(settings: ModelSettings) -> int:
+    if settings.max_positions is None:
+        raise InputError("Linformer's projection has a row for each position. Set model.max_positions.")
+    return settings.max_positions

@@ -41,7 +41,7 @@ def _recipe(learning_rate: float, steps: int, **optimizer_keys: float) -> dict[s
 
 SIZES = {
     "tiny": [TINY, {"model": {"mlp_dim": 344}}, _recipe(6e-3, 500, warmup_steps=20)],
-    "mini": [TINY, shape(3, 192, 3, 512), _recipe(6e-3, 1000, warmup_steps=20)],
+    "mini": [TINY, shape(3, 192, 3, 512), _recipe(12e-3, 1000, warmup_steps=20, update_rms=0.08)],
     "small": [shape(12, 512, 8, 1408), _recipe(3e-3, 10_000)],
     "base": [shape(12, 768, 12, 2048), _recipe(2e-3, 20_000)],
     "large": [shape(24, 1024, 16, 2816), _recipe(1e-3, 50_000)],

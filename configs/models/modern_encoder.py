@@ -12,8 +12,9 @@ from t5x_lite.config.presets import preset
 
 FAMILY = {"model": {"layout": "encoder"}, "objective": {"name": "mlm"}}
 _FULL_SIZE = {"data": {"length": 512}, "train": {"batch_size": 1024}}
+_MINI = {"optimizer": {"learning_rate": 6e-3, "update_rms": 0.2}}
 
-SIZES = {"tiny": {}, "mini": {}, "small": _FULL_SIZE, "base": _FULL_SIZE, "large": _FULL_SIZE}
+SIZES = {"tiny": {}, "mini": _MINI, "small": _FULL_SIZE, "base": _FULL_SIZE, "large": _FULL_SIZE}
 
 
 def get_config(size: str = "base") -> ConfigDict:

@@ -4,7 +4,7 @@ t5x-lite train --config modern_encoder_decoder:tiny --workdir runs/both
 t5x-lite train --config modern_encoder_decoder:base --config data/c4 --workdir runs/both-base
 
 µP gives every size one learning rate, and stands in for the scaling that T5's attention lacks. The sizes above
-`:tiny` have not been trained.
+`:mini` have not been trained.
 """
 
 from ml_collections import ConfigDict
@@ -17,9 +17,10 @@ FAMILY = {
         "positions": "relative",
         "scale_attention": False,
         "mup_base_width": 144,
+        "primed_attention": True,
     },
     "objective": {"name": "span_corruption"},
-    "optimizer": {"learning_rate": 1e-2},
+    "optimizer": {"learning_rate": 1e-2, "update_rms": 0.08},
 }
 _FULL_SIZE = {"data": {"length": 512}, "train": {"batch_size": 1024}}
 

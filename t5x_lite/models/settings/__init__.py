@@ -12,7 +12,17 @@ __all__ = ["TRAINING_KEYS", "Layout", "ModelSettings"]
 
 # The identity keys that leave a trained network's predictions alone. `init_from` fixes all the others.
 TRAINING_KEYS = frozenset(
-    {"dropout", "attention_dropout", "mlp_dropout", "output_dropout", "init", "init_std", "mup_base_width"}
+    {
+        "dropout",
+        "attention_dropout",
+        "mlp_dropout",
+        "output_dropout",
+        "init",
+        "init_std",
+        "primed_attention",
+        "mup_base_width",
+        "redraw_features",
+    }
 )
 
 

@@ -78,6 +78,10 @@ class CoreKeys:
         "normal", "Normal at `init_std`; the same with GPT-2's smaller residual outputs; or T5's, by fan-in."
     )
     init_std: float = key(0.02, "Standard deviation of the normal initializers.", gt=0)
+    primed_attention: bool = key(
+        False,
+        "Relative bias starts out favouring near tokens, and cross-attention tokens like the query's own.",
+    )
     mup_base_width: int | None = key(
         None,
         "Turns on µP: the learning rate and `init_std` that suit this `d_model` serve at any other.",

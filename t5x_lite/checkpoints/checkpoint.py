@@ -52,6 +52,7 @@ class Progress:
     rollbacks: int = 0  # lines of spikes.jsonl that it was trained with
     usual_losses: list[float] = field(default_factory=list)  # this and the next are the spike guard's memory
     high_in_a_row: int = 0
+    best: dict[str, Any] | None = None  # the best evaluation so far
 
 
 class Checkpoint:
@@ -137,8 +138,9 @@ class Saver:
         """A checkpoint from `reach` steps before the latest, or earlier, is kept too."""
         self._folder, self._settings, self._owner = run.checkpoints, settings, threading.current_thread()
         kept = [step for step in run.steps() if Checkpoint(run.checkpoints, step).is_kept_for_good]
+        self._retention = Retention(settings, kept, reach)
         options = ocp.CheckpointManagerOptions(
-            preservation_policy=Retention(settings, kept, reach),
+            preservation_policy=self._retention,
             cleanup_tmp_directories=not in_bucket(run.checkpoints),  # there, `claim` does it
             async_options=ocp.AsyncOptions(barrier_sync_fn=self._barrier),
         )
@@ -146,6 +148,7 @@ class Saver:
 
     def save(self, progress: Progress, weights: Arrays, optimizer: Arrays) -> None:
         """Returns once the arrays are copied off the devices, so the next step may donate them."""
+        self._retention.follow(progress.best)
         manifest: dict[str, Any] = {
             "format": FORMAT,
             "progress": asdict(progress),

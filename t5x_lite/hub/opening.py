@@ -4,7 +4,7 @@ from t5x_lite.checkpoints.run_directory import RunDirectory, split_step
 from t5x_lite.errors import InputError, suggest
 from t5x_lite.hub.hub_model import HubModel
 from t5x_lite.hub.pretrained import Pretrained
-from t5x_lite.hub.run_model import RunModel
+from t5x_lite.hub.student import open_run
 
 
 def open_model(reference: str) -> Pretrained:
@@ -18,7 +18,7 @@ def open_model(reference: str) -> Pretrained:
         raise InputError(f"There is no folder {folder}. {suggest(folder, neighbours)}")
     is_damaged_run = run.steps() and run.tokenizer.is_dir()
     return (
-        RunModel(reference) if step is not None or run.holds_run() or is_damaged_run else HubModel(reference)
+        open_run(reference) if step is not None or run.holds_run() or is_damaged_run else HubModel(reference)
     )
 
 

@@ -15,7 +15,8 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from t5x_lite.config.validate import build
 from t5x_lite.data.tokenizers.base import Tokenizer
-from t5x_lite.data.tokenizers.export import Wrap, export_tokenizer
+from t5x_lite.data.tokenizers.export import export_tokenizer
+from t5x_lite.data.tokenizers.frames import Wrap, frame_for
 from t5x_lite.data.tokenizers.loading import load_tokenizer
 from t5x_lite.errors import InputError
 from t5x_lite.hub.families import FAMILIES
@@ -87,7 +88,7 @@ def export(
             export_tokenizer(
                 tokenizer,
                 folder,
-                wrap=_wrap(network.settings, objectives, tokenizer),
+                wrap=_wrap(network, objectives, tokenizer),
                 max_length=network.match.settings.max_positions or model.config["data"]["length"],
                 token_types=network.settings.token_types > 1,
             )
@@ -146,8 +147,11 @@ def _objectives(objective: Json) -> set[str]:
     return {name for part in objective["parts"] for name in _objectives(part)}
 
 
-def _wrap(settings: ModelSettings, objectives: set[str], tokenizer: Tokenizer) -> Wrap:
+def _wrap(network: _Network, objectives: set[str], tokenizer: Tokenizer) -> Wrap:
     """The special tokens that the model saw around a text."""
+    settings = network.settings
+    if network.match.head or "text_to_text" in objectives:
+        return frame_for(tokenizer, settings).wrap
     bos, eos = tokenizer.vocabulary.bos, tokenizer.vocabulary.eos
     if settings.layout == "decoder":  # where one token both ends and opens, as in GPT-2, the custom is none
         return "bos" if "causal_lm" in objectives and bos not in (None, eos) else "none"

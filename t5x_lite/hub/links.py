@@ -103,7 +103,7 @@ def _with_head(
     found |= _dense(OUTPUTS[head.task], task.output, (width, head.width))
     if head.task == "classify" and settings.layout == "decoder":
         del found[f"{OUTPUTS[head.task]}.bias"]
-    if task.transform:
+    if task.transform and head.activation != "none":
         is_pooler = settings.pooler and head.activation == "tanh"
         found |= _dense("model.pooler.dense" if is_pooler else TRANSFORM, task.transform, (width, width))
     return found

@@ -89,8 +89,9 @@ def match(
             name = family.task_class_name(head.task) if head else called_for(family.classes, weights)
             config = {"architectures": [name], **config}
             if head:  # a decoder's classifier finds its last token by the padding's id
-                config |= head.options | {"pad_token_id": vocabulary.pad}
-                config |= {option: value for option, (value, _) in family.tasks[head.task].assumed.items()}
+                config |= (
+                    head.options | family.tasks[head.task].options(head) | {"pad_token_id": vocabulary.pad}
+                )
             matches.append(Match(family, config, target, links(family, target, head), head))
     if not matches:
         title, nearest = min(obstacles.items(), key=lambda entry: len(entry[1]))
@@ -143,8 +144,8 @@ def _nearest(family: Family, keys: Json, token_ids: Json) -> tuple[Json, Json]:
 def _head_differences(family: Family, settings: ModelSettings, head: TaskHead) -> list[str]:
     if (task := family.tasks.get(head.task)) is None:
         return [f"objective.name={head.task}"]
-    is_same = head.activation in (None, task.activation or settings.activation)
-    return [] if is_same else [f"objective.head_activation={head.activation}"]
+    offered = {None, task.activation or settings.activation, *(["none"] if task.switch else [])}
+    return [] if head.activation in offered else [f"objective.head_activation={head.activation}"]
 
 
 def _spelled_out(keys: Json) -> Json:

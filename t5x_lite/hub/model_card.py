@@ -62,7 +62,7 @@ def _facts(model: Pretrained, found: Match) -> dict[str, str]:
     if found.head and found.head.labels:
         facts["Labels"] = ", ".join(found.head.labels)
     if not isinstance(model, RunModel):
-        return facts | {"Converted from": _public_name(model.reference)}
+        return facts | {"Converted from": public_name(model.reference)}
     facts |= {
         "Objective": config["objective"]["name"],
         "Optimizer": config["optimizer"]["name"],
@@ -70,11 +70,11 @@ def _facts(model: Pretrained, found: Match) -> dict[str, str]:
         f"in sequences of {config['data']['length']:,}",
     }
     if start := config.get("init_from"):
-        facts["Started from"] = _public_name(start)
+        facts["Started from"] = public_name(start)
     return facts
 
 
-def _public_name(reference: str) -> str:
+def public_name(reference: str) -> str:
     """A hub name as it is, and a folder without the path to it."""
     if is_url(reference):
         return as_path(reference).name

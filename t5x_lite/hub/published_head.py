@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 from t5x_lite.errors import InputError
 from t5x_lite.hub.families.base import Family, Json, warn_once
-from t5x_lite.hub.families.tasks import TaskHead, task_of
+from t5x_lite.hub.families.tasks import TaskClass, TaskHead, task_of
 from t5x_lite.hub.tensor_files import Tensor
 from t5x_lite.models.settings import ModelSettings
 
@@ -25,20 +25,26 @@ def read_head(
     labels = _labels(reference, config, tensors[f"{place.output}.weight"].shape[0])
     if task == "tag":
         return TaskHead(task, labels)
-    return TaskHead(task, labels if len(labels) > 1 else (), place.activation or settings.activation)
+    activation = (place.activation or settings.activation) if _has_transform(place, config) else "none"
+    return TaskHead(task, labels if len(labels) > 1 else (), activation)
+
+
+def _has_transform(place: TaskClass, config: Json) -> bool:
+    return place.transform is not None and bool(place.switch is None or config.get(place.switch, True))
 
 
 def _obstacle(task: str, config: Json, family: Family, tensors: Mapping[str, Tensor]) -> str | None:
     if (place := family.tasks.get(task)) is None:
         return f"{task} is not supported on {family.title}"
-    if (output := tensors.get(f"{place.output}.weight")) is None:
-        return f"its files lack {place.output}.weight"
+    for layer in (place.output, *([place.transform] if _has_transform(place, config) else [])):
+        if f"{layer}.weight" not in tensors:
+            return f"its files lack {layer}.weight"
     for name, (followed, default) in place.assumed.items():
         if (value := config.get(name, default)) != followed:
             return f"{name}={json.dumps(value)} is not supported, only {json.dumps(followed)} is"
-    problem = config.get("problem_type")
-    if task == "classify" and output.shape[0] > 1 and problem not in (None, "single_label_classification"):
-        return f"problem_type={json.dumps(problem)} with {output.shape[0]} outputs is not supported"
+    problem, count = config.get("problem_type"), tensors[f"{place.output}.weight"].shape[0]
+    if task == "classify" and count > 1 and problem not in (None, "single_label_classification"):
+        return f"problem_type={json.dumps(problem)} with {count} outputs is not supported"
     return None
 
 

@@ -15,12 +15,25 @@ from t5x_lite.parallel.mesh import MeshSettings
 from t5x_lite.training.configure import load_config
 
 SMALL = {"model.d_model": 32, "model.num_heads": 4, "model.mlp_dim": 128, "data.length": 32}
+TAG = ("name", "tag"), ("labels", ("O", "B-PLACE", "I-PLACE", "B-NAME", "I-NAME"))
+ANSWER = (("name", "extractive_qa"),)
 
 
 @functools.cache
-def experiment_of(preset, **model_keys):
+def experiment_of(preset, task=(), **model_keys):
+    """`task` is the keys of another objective, as pairs."""
     keys = SMALL | {f"model.{name}": value for name, value in model_keys.items()}
-    return load_config(preset, overrides=keys | narrow_generator(preset))
+    objective = {f"objective.{name}": value for name, value in task} or narrow_generator(preset)
+    return load_config(preset, overrides=keys | objective)
+
+
+def classify(activation, labels=("no", "maybe", "<b>yes</b>")):
+    return (
+        ("name", "classify"),
+        ("labels", labels),
+        ("regression", not labels),
+        ("head_activation", activation),
+    )
 
 
 def narrow_generator(preset):

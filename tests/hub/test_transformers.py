@@ -63,10 +63,11 @@ CASES = {
 
 
 def save_random(case, folder, tokenizer_folder):
+    """`case` is one of `CASES`, or a class's name and its options."""
     import torch
     import transformers
 
-    class_name, options = CASES[case]
+    class_name, options = CASES[case] if isinstance(case, str) else case
     cls, options = getattr(transformers, class_name), dict(options)
     if own_head := options.pop("own_head", False):
         options["tie_word_embeddings"] = False

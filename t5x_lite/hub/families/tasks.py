@@ -66,16 +66,22 @@ class TaskClass:
     output: str
     transform: str | None = None  # the dense layer before a classifier's output
     activation: str | None = "none"  # after that layer. None stands for the MLP's.
+    switch: str | None = None  # an option of `config.json` that leaves that layer out when false
     prefix: str | None = None  # of the base model's tensors, if not the family's
     # Options of `config.json` that bear on the head alone: the one value that we follow, and their default.
     assumed: Mapping[str, tuple[Any, Any]] = field(default_factory=dict)
+
+    def options(self, head: TaskHead) -> dict[str, Any]:
+        """The class's part of a `config.json`."""
+        switched = {self.switch: head.activation != "none"} if self.switch else {}
+        return {name: followed for name, (followed, _) in self.assumed.items()} | switched
 
 
 TOKEN_TASKS = {"tag": TaskClass("classifier"), "extractive_qa": TaskClass("qa_outputs")}
 
 
 def two_layers(module: str, activation: str | None, prefix: str | None = None) -> TaskClass:
-    return TaskClass(f"{module}.out_proj", f"{module}.dense", activation, prefix)
+    return TaskClass(f"{module}.out_proj", f"{module}.dense", activation, prefix=prefix)
 
 
 def class_name(stem: str, task: str) -> str:

@@ -1,0 +1,76 @@
+"""A MODEL in Python: each method does what the command of its name does."""
+
+import functools
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from t5x_lite.config.validate import to_tree
+from t5x_lite.errors import InputError
+from t5x_lite.hub.export import export
+from t5x_lite.hub.opening import open_model
+from t5x_lite.inference.generate import Generator
+from t5x_lite.inference.loaded import LoadedModel
+from t5x_lite.inference.predict import Predicting
+from t5x_lite.training import loading
+from t5x_lite.training.configure import config_for_model
+from t5x_lite.training.evaluate import evaluate
+from t5x_lite.training.experiment import Experiment
+
+Name = str | os.PathLike[str]
+Result = dict[str, Any]
+
+
+def load_model(name: Name, *configs: Name, overrides: Mapping[str, Any] | None = None) -> "Model":
+    """`name` is a run directory, `DIR@STEP`, a Hugging Face folder or a hub name.
+
+    `configs` and `overrides`, such as `{"mesh.tensor": 4}`, go over the model's own config.
+    """
+    return Model(os.fspath(name), [os.fspath(config) for config in configs], dict(overrides or {}))
+
+
+class Model:
+    """Its weights go to the devices when it first generates or predicts, and stay there."""
+
+    def __init__(self, name: str, configs: Sequence[str], overrides: dict[str, Any]) -> None:
+        self._source, self._configs, self._overrides = open_model(name), configs, overrides
+        config_for_model(self._source, configs, overrides)  # so that a wrong key is named here
+        self._generators: dict[int, Generator] = {}
+        self._jobs: dict[str | None, Predicting] = {}
+
+    def __repr__(self) -> str:
+        return f"Model({self._source.reference!r})"
+
+    def generate(self, prompts: str | Iterable[str], *, batch_size: int = 8, **options: Any) -> list[Result]:
+        """A `{"prompt", "text"}` for each sample of each prompt. `options` are the command's flags."""
+        if batch_size not in self._generators:
+            self._generators[batch_size] = Generator(self._loaded[0], batch_size=batch_size)
+        return self._generators[batch_size]([prompts] if isinstance(prompts, str) else [*prompts], **options)
+
+    def predict(
+        self, inputs: str | Iterable[str | Sequence[str]], *, job: str | None = None, **options: Any
+    ) -> list[Result]:
+        """A result for each input: a text, or a pair such as `(question, context)`."""
+        if job not in self._jobs:
+            model, experiment = self._loaded
+            self._jobs[job] = Predicting(model, to_tree(experiment)["objective"], job)
+        return self._jobs[job]([inputs] if isinstance(inputs, str) else inputs, options)
+
+    def evaluate(
+        self, data: Name | None = None, *, overrides: Mapping[str, Any] | None = None
+    ) -> dict[str, float]:
+        """Its loss or its task's metrics on `data`, or else on what its run held out."""
+        keys = (
+            self._overrides | ({} if data is None else {"data.eval": os.fspath(data)}) | dict(overrides or {})
+        )
+        return evaluate(self._source, config_for_model(self._source, self._configs, keys))
+
+    def export(self, out: Name, *, dtype: str = "float32") -> Result:
+        """Writes a Hugging Face folder, which must be new or empty."""
+        if dtype not in ("float32", "bfloat16"):
+            raise InputError(f"dtype cannot be {dtype!r}. It should be float32 or bfloat16.")
+        return export(self._source, os.fspath(out), dtype=dtype)
+
+    @functools.cached_property
+    def _loaded(self) -> tuple[LoadedModel, Experiment]:
+        return loading.load_model(self._source, self._configs, self._overrides)

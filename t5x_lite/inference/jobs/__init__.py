@@ -1,0 +1,1 @@
+"""What `predict` can do with a model, a file for each."""

@@ -1,0 +1,38 @@
+"""The span of a context that answers a question."""
+
+import itertools
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from t5x_lite.data.labelled.answering import Answering
+from t5x_lite.inference.jobs.base import Batch, Job, Options, Result, Texts, inputs_of, noting_cut
+
+
+class Answer(Job):
+    head = "answer_head"
+    options = ("top",)
+    shapes = (("question", "context"),)
+
+    def forward(self, networks: Mapping[str, Any], batch: Batch) -> jax.Array:
+        return networks["answer_head"](networks["model"](inputs_of(batch)).astype(jnp.float32))
+
+    def __call__(self, inputs: Sequence[Texts], options: Options) -> list[Result]:
+        model, keys = self.model, self.objective
+        questions = [
+            Answering.of(question, context, model.tokenizer, self.frame, model.length, keys.get("overlap"))
+            for question, context in inputs
+        ]
+        outputs = iter(self.outputs([row for question in questions for row in question.rows], options))
+        results = []
+        for question in questions:
+            logits = list(itertools.islice(outputs, len(question.starts)))
+            answers = question.answers(
+                logits, options.top or 1, keys["answer_length"], bool(keys["unanswerable"])
+            )
+            result = {"answer": answers[0].text, "answers": [asdict(answer) for answer in answers]}
+            results.append(noting_cut(result, question.cut))
+        return results

@@ -1,0 +1,87 @@
+"""What every job shares: framed rows go through the model in batches of a few shapes."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, Literal
+
+import jax
+import numpy as np
+
+from t5x_lite.config.keys import key
+from t5x_lite.data.tokenizers.frames import Framed, frame_for
+from t5x_lite.inference.batching import by_length, padded_rows
+from t5x_lite.inference.loaded import LoadedModel
+from t5x_lite.models.inputs import Inputs
+
+Texts = tuple[str, ...]  # one input: a text, a pair, or a question and its context
+Result = dict[str, Any]
+Batch = Mapping[str, jax.Array]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    top: int | None = key(None, "Candidates to give for each mask (5) or question (1).", ge=1)
+    pooling: Literal["mean", "first", "last"] | None = key(
+        None, "The tokens whose states make an embedding: by default their mean, and a decoder's last."
+    )
+    normalize: bool | None = key(None, "Scale each embedding to length 1.")
+    batch_size: int = key(32, "Rows that run at a time.", ge=1)
+
+
+class Job(ABC):
+    head: ClassVar[str | None] = None  # the network that a model needs for it
+    options: ClassVar[tuple[str, ...]] = ()  # those that it takes, besides the batch's size
+    shapes: ClassVar[tuple[Texts, ...]] = (("text",),)  # what it calls the texts of each input that it takes
+
+    def __init__(self, model: LoadedModel, objective: Mapping[str, Any]) -> None:
+        self.model, self.objective = model, objective
+        self.frame = frame_for(model.tokenizer, model.settings)
+        self._run = model.compile(self.forward)
+
+    @abstractmethod
+    def forward(self, networks: Mapping[str, Any], batch: Batch) -> jax.Array:
+        """An output for each row."""
+
+    @abstractmethod
+    def __call__(self, inputs: Sequence[Texts], options: Options) -> list[Result]:
+        """A result for each input. One that was cut to fit says by how many tokens, as `truncated`."""
+
+    def check(self, texts: Texts) -> str | None:
+        """What is wrong with an input, if anything. It is asked of them all before any is run."""
+        return None
+
+    def outputs(self, rows: Sequence[Framed], options: Options, **values: Sequence[int]) -> list[np.ndarray]:
+        """`values` hold a number for each row, and join the batch."""
+        outputs: dict[int, np.ndarray] = {}
+        limit = max(self.model.context, self.model.length)
+        for chosen in by_length([len(row.ids) for row in rows], options.batch_size):
+            ids, lengths = padded_rows([rows[row].ids for row in chosen], limit)
+            batch = {"ids": ids, "lengths": lengths}
+            if self.frame.has_types:
+                batch["types"], _ = padded_rows([rows[row].types for row in chosen], limit)
+            batch |= {
+                name: np.array([each[row] for row in chosen], np.int32) for name, each in values.items()
+            }
+            outputs.update(zip(chosen, self._run(batch), strict=True))
+        return [outputs[row] for row in range(len(rows))]
+
+    def truncated_rows(self, inputs: Sequence[Texts]) -> list[Framed]:
+        tokenizer = self.model.tokenizer
+        rows = [self.frame.fit(tokenizer.encode_batch(texts), self.model.length) for texts in inputs]
+        # GPT-2 frames nothing, so an empty text would leave no token to read a result from.
+        end = np.array([tokenizer.vocabulary.eos], np.int32)
+        return [row if len(row.ids) else row._replace(ids=end, types=np.zeros_like(end)) for row in rows]
+
+
+def inputs_of(batch: Batch) -> Inputs:
+    return Inputs(batch["ids"], batch["lengths"], types=batch.get("types"))
+
+
+def at(hidden: jax.Array, places: jax.Array) -> jax.Array:
+    """One token's state from each row."""
+    return jax.vmap(lambda row, place: row[place])(hidden, places)
+
+
+def noting_cut(result: Result, tokens: int) -> Result:
+    return result | {"truncated": tokens} if tokens else result

@@ -1,0 +1,35 @@
+"""A vector for each text, from the last hidden states of a model's first stack."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from t5x_lite.inference.jobs.base import Batch, Job, Options, Result, Texts, at, inputs_of, noting_cut
+
+_POOLINGS = ("mean", "first", "last")
+
+
+class Embed(Job):
+    options = ("pooling", "normalize")
+    shapes = (("text",), ("text", "pair"))
+
+    def forward(self, networks: Mapping[str, Any], batch: Batch) -> jax.Array:
+        """Every pooling, which costs less than compiling for each."""
+        inputs, lengths = inputs_of(batch), batch["lengths"]
+        hidden = networks["model"](inputs).astype(jnp.float32)
+        mean = jnp.sum(hidden, axis=1, where=inputs.segment_ids()[..., None] > 0) / lengths[:, None]
+        return jnp.stack([mean, hidden[:, 0], at(hidden, lengths - 1)], axis=1)
+
+    def __call__(self, inputs: Sequence[Texts], options: Options) -> list[Result]:
+        pooling = options.pooling or ("last" if self.model.settings.layout == "decoder" else "mean")
+        rows = self.truncated_rows(inputs)
+        vectors = np.stack(self.outputs(rows, options))[:, _POOLINGS.index(pooling)]
+        if options.normalize:
+            vectors /= np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), 1e-12)
+        return [
+            noting_cut({"embedding": vector.tolist()}, row.cut)
+            for row, vector in zip(rows, vectors, strict=True)
+        ]

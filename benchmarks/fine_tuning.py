@@ -46,6 +46,7 @@ def pretraining(arguments: argparse.Namespace, keys: dict[str, Any]) -> dict[str
         "optimizer.learning_rate": 5e-4,
         "train.batch_size": 4,
         "eval.best": None,
+        "eval.max_examples": None,
     }
     configs = [f"--config={run / 'config.json'}", "--config=finetune/classify"]
     runs = json.loads(

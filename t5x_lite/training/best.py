@@ -10,9 +10,6 @@ from t5x_lite.training.settings import EvalSettings
 Best = dict[str, Any]
 
 _LOWER_IS_BETTER = ("loss", "bits_per_byte")
-from t5x_lite.checkpoints.checkpoint import Progress
-
-Progress.best = None  # TEMPORARY
 
 
 class BestTracker:

@@ -5,7 +5,7 @@ import math
 import statistics
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -13,20 +13,16 @@ from t5x_lite.data.tokenizers.base import Tokenizer
 from t5x_lite.inference.decoder import Decoder
 from t5x_lite.models.weights import Arrays
 from t5x_lite.objectives.example import Example
-from t5x_lite.objectives.tasks.base import Record, Task
+from t5x_lite.objectives.tasks.base import Task
 from t5x_lite.objectives.tasks.packing import plan_rows
 from t5x_lite.objectives.tasks.pieces import Encoding, packed, unpacked
 from t5x_lite.parallel.watchdog import note_progress
 from t5x_lite.training.batches import filled_batches
 from t5x_lite.training.evaluation import Evaluator, Sums
 from t5x_lite.training.program import Program
+from t5x_lite.training.records import Encoded
 
 _FEWEST_PROMPTS = 32  # that are decoded at a time, unless eval.batch_size says otherwise
-
-
-class Encoded(NamedTuple):
-    records: Sequence[Record]
-    encodings: Sequence[Encoding]
 
 
 class TaskEvaluator(Evaluator):
@@ -68,9 +64,8 @@ class TaskEvaluator(Evaluator):
         rows = plan_rows([piece.size for piece in pieces], room, range(len(pieces)))
 
         def example(row: int) -> Example:
-            return packed([pieces[index] for index in rows[row]], room, pad) | {
-                "seed": np.array(0, np.uint32)
-            }
+            members = [pieces[index] for index in rows[row]]
+            return packed(members, room, pad) | {"seed": np.array(0, np.uint32)}
 
         batches = functools.partial(filled_batches, example, len(rows), self.shapes, self.terms, False)
         sums, by_row = self.run(weights, batches)
@@ -88,8 +83,7 @@ class TaskEvaluator(Evaluator):
 
     @functools.cached_property
     def _decoder(self) -> Decoder:
-        program = self.program
-        size = self.batch_size * (
-            1 if program.experiment.eval.batch_size else math.ceil(_FEWEST_PROMPTS / self.batch_size)
-        )
+        program, size = self.program, self.batch_size
+        if program.experiment.eval.batch_size is None:
+            size *= math.ceil(_FEWEST_PROMPTS / size)
         return Decoder(program.networks, program.mesh, self._setup.vocabulary, batch_size=size, prefix=False)

@@ -1,20 +1,29 @@
 """Reads a task's sources, and splits them into training and held-out records."""
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
+from t5x_lite.config.validate import to_tree
 from t5x_lite.data.hashing import digest_of
 from t5x_lite.data.settings import DataSettings
 from t5x_lite.errors import InputError, suggest
 from t5x_lite.models.settings import ModelSettings
 from t5x_lite.objectives.tasks.base import Record, Task
 from t5x_lite.objectives.tasks.packing import shuffled
+from t5x_lite.objectives.tasks.pieces import Encoding
 
 logger = logging.getLogger(__name__)
 
+_OF_THE_HEAD = ("labels", "regression", "unanswerable")  # keys that a fine-tuned MODEL brings
+
 Records = dict[str, Sequence[Record]]  # by source
+
+
+class Encoded(NamedTuple):
+    records: Sequence[Record]
+    encodings: Sequence[Encoding]
 
 
 def read_records(task: Task[Any], data: DataSettings, *, scoring: bool) -> tuple[Records, Records]:
@@ -22,9 +31,8 @@ def read_records(task: Task[Any], data: DataSettings, *, scoring: bool) -> tuple
     if data.train is None and not (scoring and data.eval):
         key = "eval" if scoring else "train"
         raise InputError(f"This task needs labelled examples. Name them with --config.data.{key}=PATH.")
-    known = data.train_sources | data.eval_sources
-    for name in sorted((task.by_source or {}).keys() - known.keys()) if not scoring else ():
-        raise InputError(f"objective.by_source.{name} is no source in data.train. {suggest(name, known)}")
+    if task.by_source:
+        _check_names(task.by_source.keys(), data)
 
     def read(sources: Mapping[str, Any]) -> Records:
         return {name: task.for_source(name).read(paths, data) for name, paths in sources.items()}
@@ -45,7 +53,7 @@ def read_records(task: Task[Any], data: DataSettings, *, scoring: bool) -> tuple
 def some_of(records: Records, most: int | None) -> Records:
     """A random part of each source, since files often come sorted by label. It is the same for every seed."""
     return {
-        name: [own[index] for index in sorted(shuffled(len(own), "part")[:most])] if most else own
+        name: [own[index] for index in sorted(shuffled(len(own), "part", most))] if most else own
         for name, own in records.items()
     }
 
@@ -55,17 +63,27 @@ def with_labels_of(
 ) -> Task[Any]:
     """Labels that a MODEL `suggested` stay, in its head's order, only if the records have the same ones."""
     old = getattr(task, "labels", None) or ()
-    inherited = {
-        "labels": list(old) or None,
-    } | {name: getattr(task, name, None) for name in ("regression", "unanswerable")}
+    own = to_tree(task)
     unset = {
-        name: None for name, value in inherited.items() if value is not None and value == suggested.get(name)
+        name: None for name in _OF_THE_HEAD if own.get(name) is not None and own[name] == suggested.get(name)
     }
     fresh = replace(task, **unset).fitted_to(records, model)
     new = getattr(fresh, "labels", None) or ()
     are_named = {name.casefold() for name in new} <= {name.casefold() for name in old}
     are_numbered = new == tuple(map(str, range(len(old))))
     return task.fitted_to(records, model) if unset and new and (are_named or are_numbered) else fresh
+
+
+def _check_names(named: Set[str], data: DataSettings) -> None:
+    """A source under another name would go without its keys, such as its template."""
+    trained = data.train_sources.keys()
+    for name in sorted(named - trained - data.eval_sources.keys()) if data.train else ():
+        raise InputError(f"objective.by_source.{name} is no source in data.train. {suggest(name, trained)}")
+    for name in sorted(data.eval_sources.keys() - trained - named):
+        raise InputError(
+            f"objective.by_source does not say how to read the source {name} of data.eval. Give data.eval as "
+            f"{{name: source}}, with names from: {', '.join(sorted(named | trained))}."
+        )
 
 
 def _chance(text: str) -> float:

@@ -2,7 +2,7 @@
 
 import itertools
 import logging
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -12,60 +12,19 @@ import xxhash
 
 from t5x_lite.checkpoints.checkpoint import Progress
 from t5x_lite.data.hashing import digest_of
-from t5x_lite.data.mixture import Mixture
 from t5x_lite.data.tokenizers.base import Tokenizer
 from t5x_lite.data.tokenizers.loading import extend_tokenizer
-from t5x_lite.objectives.base import Setup
-from t5x_lite.objectives.example import Example
 from t5x_lite.objectives.tasks.base import Task
-from t5x_lite.objectives.tasks.packing import PACKING_VERSION, Packing, shuffled
-from t5x_lite.objectives.tasks.pieces import packed
-from t5x_lite.training.batches import Batches, example_shapes
+from t5x_lite.objectives.tasks.packing import PACKING_VERSION, shuffled
 from t5x_lite.training.corpus import sentinels_for
 from t5x_lite.training.experiment import Experiment
-from t5x_lite.training.predictions import Encoded, TaskEvaluator
+from t5x_lite.training.predictions import TaskEvaluator
 from t5x_lite.training.program import Program
-from t5x_lite.training.records import Records, read_records, some_of, with_labels_of
+from t5x_lite.training.records import Encoded, Records, read_records, some_of, with_labels_of
 from t5x_lite.training.run_data import RunData
+from t5x_lite.training.task_batches import TaskBatches
 
 logger = logging.getLogger(__name__)
-
-
-class TaskBatches(Batches):
-    """A row holds pieces of one source."""
-
-    def __init__(
-        self, task: Task[Any], setup: Setup, experiment: Experiment, sources: Mapping[str, Encoded]
-    ) -> None:
-        self.shapes, self.is_remote = example_shapes(task, setup), False
-        self._room, self._pad, self._seed = task.room(setup), setup.vocabulary.pad, experiment.seed
-        self._pieces = [
-            [
-                (piece, record.where)
-                for record, encoding in zip(*source, strict=True)
-                for piece in encoding.pieces
-            ]
-            for source in sources.values()
-        ]
-        self._packings = [
-            Packing([piece.size for piece, _ in pieces], self._room, f"{self._seed}/{name}")
-            for name, pieces in zip(sources, self._pieces, strict=True)
-        ]
-        self.rows = {
-            name: packing.rows_per_epoch for name, packing in zip(sources, self._packings, strict=True)
-        }
-        self.shares = experiment.data.shares(self.rows)
-        self.mixture = Mixture(list(self.shares.values()))
-
-    def example(self, number: int) -> Example:
-        source, index = self.mixture.locate(number)
-        pieces = [self._pieces[source][piece][0] for piece in self._packings[source][index]]
-        seed = np.random.default_rng([self._seed, number]).integers(2**32)
-        return packed(pieces, self._room, self._pad) | {"seed": np.array(seed, np.uint32)}
-
-    def origins(self, number: int) -> list[tuple[str, int]]:
-        source, index = self.mixture.locate(number)
-        return [_file_and_line(self._pieces[source][piece][1]) for piece in self._packings[source][index]]
 
 
 class TaskData(RunData):
@@ -110,7 +69,7 @@ class TaskData(RunData):
     def fingerprints(self) -> dict[str, str]:
         """`examples` leaves the tokenizer out, so it tells which runs' scores compare."""
         texts = [[self.task.texts(record) for record in source.records] for source in self.held_out.values()]
-        plan = (PACKING_VERSION, self.batches.mixture.quotas) if self.train else None
+        plan = (PACKING_VERSION, list(self.train), self.batches.mixture.quotas) if self.train else None
         return {
             "data": digest_of(plan, _digests(self.train)),
             "held_out": digest_of(_digests(self.held_out)),
@@ -122,7 +81,7 @@ class TaskData(RunData):
     def sizes(self) -> dict[str, int]:
         return {
             "the count of training examples": _count(self.train),
-            "of held-out ones": _count(self.held_out),
+            "the count of held-out examples": _count(self.held_out),
         }
 
     @cached_property
@@ -193,18 +152,11 @@ def _digests(sources: Mapping[str, Encoded]) -> list[str]:
     return digests
 
 
-def _file_and_line(where: str) -> tuple[str, int]:
-    file, _, line = where.rpartition(", line ")
-    return (file, int(line)) if file and line.isdecimal() else (where, 0)
-
-
 def _trained_tokenizer(experiment: Experiment, task: Task[Any], sources: Records) -> Tokenizer:
     from t5x_lite.data.tokenizers.training import train_tokenizer
 
     settings = experiment.tokenizer
-    texts: Sequence[str] = [
-        text for records in sources.values() for record in records for text in task.texts(record)
-    ]
+    texts = [text for records in sources.values() for record in records for text in task.texts(record)]
     texts = [texts[index] for index in shuffled(len(texts), "tokenizer")]
     count = np.searchsorted(np.cumsum(list(map(len, texts))), settings.sample_size()) + 1
     logger.info("Training a %s tokenizer of %d ids.", settings.kind, settings.vocab_size)

@@ -56,18 +56,17 @@ def train(experiment: Experiment, workdir: str | Path, listener: Listener | None
         trainer = _Trainer(run, experiment, mesh, stopper, listener)
         progress = trainer.train()
     best_step = progress.best["step"] if progress.best else None
-    metrics = hosts.on_first(lambda: latest_metrics(read_rows(run.metrics_file), best_step))
+    metrics = hosts.on_first(lambda: _latest_metrics(read_rows(run.metrics_file), best_step))
     stopped_early = trainer.has_finished(progress) and progress.step < trainer.program.last_step
     return Outcome(
         progress.step, trainer.has_finished(progress), stopper.signal, metrics, best_step, stopped_early
     )
 
 
-def latest_metrics(rows: Sequence[Row], best_step: int | None) -> Row:
-    best = [row for row in rows if row["step"] == best_step and "eval_loss" in row]
-    return {name: value for row in (*rows, *best) for name, value in row.items()} | (
-        {"step": rows[-1]["step"]} if rows else {}
-    )
+def _latest_metrics(rows: Sequence[Row], best_step: int | None) -> Row:
+    latest = {name: value for row in rows for name, value in row.items()}
+    at_best = (entry for row in rows if row["step"] == best_step for entry in row.items())
+    return latest | {name: value for name, value in at_best if name.startswith("eval_")}
 
 
 def _checked_mesh(experiment: Experiment) -> Mesh:
@@ -118,9 +117,8 @@ class _Trainer:
         return progress.step >= self.program.last_step or self._best.has_stalled(progress.best)
 
     def _progress_of(self, start: Start) -> Progress:
-        if not (best := start.progress.best):
-            return start.progress
-        return replace(start.progress, best=self._best.carried_over(best, hosts.on_first(self._run.steps)))
+        best = self._best.carried_over(start.progress.best, hosts.on_first(self._run.steps))
+        return replace(start.progress, best=best)
 
     def _with_its_fork_step(self) -> Experiment:
         """A source that was named without a step may have trained on since the fork."""

@@ -158,6 +158,7 @@ def test_a_mixture_draws_by_weight_and_gives_each_source_its_template(opened, to
     [
         ({"train": None}, r"needs labelled examples.*data\.train"),
         ({"objective__by_source": {"trian": {}}}, "Did you mean train"),
+        ({"objective__by_source": {"train": {}}, "data__eval": "dev.tsv"}, "how to read the source eval"),
         ({"objective__by_source": {"train": {"labels": ["a", "b"]}}}, "cannot set labels"),
         ({"objective__labels": ["a", "a"]}, "each once"),
         ({"objective__labels": ["a", "b"], "objective__regression": True}, "regression has no labels"),

@@ -56,6 +56,6 @@ class Packing:
         return pieces
 
 
-def shuffled(count: int, key: str) -> list[int]:
+def shuffled(count: int, key: str, most: int | None = None) -> list[int]:
     permutation = Permutation(count, key)
-    return [permutation[index] for index in range(count)]
+    return [permutation[index] for index in range(count)[:most]]

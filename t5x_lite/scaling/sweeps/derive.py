@@ -134,6 +134,8 @@ class Deriver:
         keys: Tree = {}
         if rules.warmup_share is not None and not rules.branch:
             keys["optimizer.warmup_steps"] = round(steps * rules.warmup_share)
+            if base.optimizer.warmup_share is not None:
+                keys["optimizer.warmup_share"] = None
         if base.train.epochs:
             keys["train.epochs"] = None
         if not base.optimizer.depends_on_run_length:  # its last loss would be that of an unfinished run

@@ -16,9 +16,10 @@ def trained(tmp_path, preset, config, record, **keys):
         [record(" ".join(words), label) for words, label, _ in sentences(*part)]
         for part in ((400, 0), (21, 1))
     )
+    keys = {"train__epochs": 1} | keys
     keys |= {
         "data__eval": str(write_lines(tmp_path / "dev.jsonl", held_out)),
-        "train__steps": 8,
+        "eval__best": None,
         "data__length": 64,
     }
     experiment = small_task(preset, config, write_lines(tmp_path / "train.jsonl", train_records), **keys)
@@ -59,7 +60,7 @@ def test_an_encoder_decoder_has_their_loss_and_their_texts(tmp_path):
         "objective__template": "mood: ",
         "objective__metrics": ["bleu"],
         "objective__target_length": 32,
-        "train__epochs": 8,
+        "train__epochs": 5,
     }
     metrics, folder, held_out = trained(
         tmp_path,

@@ -73,7 +73,8 @@ def _paired(texts: Sequence[tuple[str, ...]], seconds: Sequence[str]) -> Sequenc
         return texts
     if len(seconds) not in (1, len(texts)):
         raise InputError(
-            f"--pair or --context is given {len(seconds)} times for {len(texts):,} texts. Give it once, or once for each."
+            f"--pair or --context is given {len(seconds)} times for {len(texts):,} texts. "
+            "Give it once, or once for each."
         )
     return [(*each, seconds[index % len(seconds)]) for index, each in enumerate(texts)]
 

@@ -61,7 +61,7 @@ def export(
         raise InputError(
             f"{out} is not an empty folder, and an export overwrites nothing. Choose another --out."
         )
-    tokenizer = load_tokenizer(model.tokenizer_path)
+    model, tokenizer = model.merged(), load_tokenizer(model.tokenizer_path)
     networks = _networks(model, tokenizer)
     written = {source for network in networks.values() for source in network.sources.values()}
     if left_out := model.shapes.keys() - written:

@@ -1,7 +1,7 @@
 """Finds the Transformers class that computes just what a model does, or the options in the way."""
 
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from t5x_lite.config.validate import identity, to_tree
 from t5x_lite.data.tokenizers.base import Tokenizer
@@ -11,9 +11,11 @@ from t5x_lite.hub.families.base import Family, Json, called_for
 from t5x_lite.hub.families.tasks import TaskHead
 from t5x_lite.hub.links import Link, links
 from t5x_lite.models.settings import TRAINING_KEYS, ModelSettings
+from t5x_lite.models.settings.lean import MERGEABLE_KEYS, METHOD_KEYS
 
 # An export can shift the table of positions, leave out a pooler, and start a decoder on any id.
 _NEVER_IN_THE_WAY = TRAINING_KEYS | {"position_offset", "pooler", "decoder_start", "vocab_multiple"}
+_NEVER_IN_THE_WAY |= MERGEABLE_KEYS | {"prompts_per_row"}
 _OF_THE_HEAD = {"tie_embeddings", "scale_output", "output_transform", "output_bias", "wide_output"}
 
 # Keys that have an effect only while another key, which picks a part, has one of these values.
@@ -102,7 +104,8 @@ def match(
 
 
 def families_with(settings: ModelSettings) -> Iterator[Family]:
-    """Those that have this network, whatever its head and its tokenizer."""
+    """Those that have this network, whatever its head, its tokenizer and its way of tuning."""
+    settings = replace(settings, **dict.fromkeys(METHOD_KEYS))
     keys, token_ids = _keys(settings, 1), {"pad_token_id": 1, "bos_token_id": 0, "eos_token_id": 2}
     for family in FAMILIES.values():
         if family.fixed["layout"] == settings.layout:

@@ -1,7 +1,7 @@
 """The head that a fine-tuning run starts with."""
 
 import logging
-from collections.abc import Container, Mapping
+from collections.abc import Collection, Container, Mapping
 from typing import Any
 
 import jax
@@ -58,3 +58,10 @@ class _Without(Pretrained):
 
     def read(self, shardings: Mapping[str, jax.sharding.Sharding]) -> Arrays:
         return self._source.read(shardings)
+
+    @property
+    def parts(self) -> dict[str, tuple[int, ...]]:
+        return self._source.parts
+
+    def merged(self, *, but: Collection[str] = ()) -> Pretrained:
+        return _Without(self._source.merged(but=but), self._hidden)

@@ -2,6 +2,7 @@
 
 import json
 import logging
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -47,7 +48,9 @@ def test_a_head_comes_back_with_its_task_and_labels(family, task, class_name, ex
     [("bert", "tanh"), ("roberta", "tanh"), ("distilbert", "relu"), ("deberta", "gelu"), ("gpt3", "none")],
 )
 def test_the_usual_first_layer_of_a_classifier(family, activation):
-    assert usual_activation(experiment_of(f"{family}:tiny").model) == activation
+    settings = experiment_of(f"{family}:tiny").model
+    for keys in ({}, {"lora_rank": 2, "weight_bits": 4}, {"adapter_width": 4}):
+        assert usual_activation(replace(settings, **keys)) == activation
 
 
 @pytest.mark.parametrize(
@@ -56,6 +59,7 @@ def test_the_usual_first_layer_of_a_classifier(family, activation):
         ("distilbert", {"task": classify("silu")}, "DistilBERT, lacks objective.head_activation=silu"),
         ("gptj", {"task": TAG}, "GPT-J, lacks objective.name=tag"),
         ("bert", {"stack": "hourglass"}, "lacks model.stack=hourglass"),
+        ("gpt2", {"adapter_width": 4}, "lacks model.adapter_width=4"),
         ("performer", {}, "model.attention=performer"),
         ("gpt2", {"attention": "transformer_xl"}, "lacks model.attention=transformer_xl"),
     ],

@@ -19,6 +19,7 @@ PYTEST := $(BIN)/python -m pytest --numprocesses=auto --maxprocesses=4 --dist=lo
 
 demo: install ## Pretrain a tiny T5 on Python's own documentation
 	$(BIN)/t5x-lite train --config t5:tiny --workdir runs/demo
+	$(BIN)/t5x-lite generate runs/demo --prompt "Return the number <extra_id_0> items in the list."
 
 install: $(VENV)/.installed
 

@@ -11,6 +11,8 @@ __version__ = "0.1.0"
 _HOMES = {
     "load_config": "training.configure",
     "train": "training.train",
+    "load_model": "api",
+    "Model": "api",
     "fit": "scaling.fitting.fit",
     "InputError": "errors",
     "RunError": "errors",

@@ -20,10 +20,14 @@ COMMANDS = (
     "plan",
     "bench",
     "evaluate",
+    "generate",
+    "predict",
     "export",
+    "compress",
     "sweep",
     "fit",
     "report",
+    "attention",
 )
 
 

@@ -6,6 +6,7 @@ import numpy as np
 
 from t5x_lite.config.keys import key
 from t5x_lite.data.window import WindowSpec
+from t5x_lite.inference.framing import Framing, document_opening
 from t5x_lite.objectives.base import Draw, Objective, Setup
 from t5x_lite.objectives.example import Example, padded, scored
 
@@ -18,6 +19,9 @@ class CausalLM(Objective):
 
     def window(self, setup: Setup) -> WindowSpec:
         return WindowSpec(setup.length + 1, overlap=1, suffix=(setup.vocabulary.eos,))
+
+    def framing(self, setup: Setup) -> Framing:
+        return Framing(opening=(document_opening(setup.vocabulary),))
 
     def example(self, draw: Draw, setup: Setup) -> Example:
         tokens, documents, vocabulary = draw.window.tokens, draw.window.segments, setup.vocabulary

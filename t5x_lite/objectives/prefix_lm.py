@@ -5,6 +5,7 @@ from typing import Literal
 
 from t5x_lite.config.keys import key
 from t5x_lite.data.window import WindowSpec
+from t5x_lite.inference.framing import Framing
 from t5x_lite.objectives.base import Draw, Needs, Objective, Setup
 from t5x_lite.objectives.example import Example, joined
 from t5x_lite.objectives.text_to_text import mode_tokens, pair_example
@@ -26,6 +27,10 @@ class PrefixLM(Objective):
 
     def needs(self, setup: Setup) -> Needs:
         return Needs(mode=self.mode)
+
+    def framing(self, setup: Setup) -> Framing:
+        closing = () if setup.model.layout == "decoder" else (setup.vocabulary.eos,)
+        return Framing(opening=tuple(mode_tokens(self.mode, setup)), closing=closing, bidirectional=True)
 
     def example(self, draw: Draw, setup: Setup) -> Example:
         tokens = draw.window.tokens

@@ -9,6 +9,7 @@ import numpy as np
 from t5x_lite.config.keys import key
 from t5x_lite.data.window import WindowSpec
 from t5x_lite.errors import InputError
+from t5x_lite.inference.framing import Framing
 from t5x_lite.objectives.base import Draw, Needs, Objective, Setup
 from t5x_lite.objectives.example import Example, joined
 from t5x_lite.objectives.spans import covered, random_parts, scatter_spans, with_markers
@@ -28,6 +29,10 @@ class SpanCorruption(Objective):
 
     def needs(self, setup: Setup) -> Needs:
         return Needs(sentinels=self._noise(self.window(setup).length)[1], mode=self.mode)
+
+    def framing(self, setup: Setup) -> Framing:
+        opening = tuple(mode_tokens(self.mode, setup))
+        return Framing(opening=opening, closing=(setup.vocabulary.eos,), bidirectional=True)
 
     def example(self, draw: Draw, setup: Setup) -> Example:
         tokens, vocabulary = draw.window.tokens, setup.vocabulary

@@ -1,11 +1,13 @@
-"""Every registered objective in each of its layouts, and the example of a user's own."""
+"""Every pretraining objective in each of its layouts, and the example of a user's own."""
 
 from t5x_lite.config.validate import build_part
-from t5x_lite.objectives import OBJECTIVES
+from t5x_lite.objectives import DEFAULT_OBJECTIVES, OBJECTIVES
+from t5x_lite.objectives.tasks.base import Task
 
 OWN = "examples.fill_in_the_middle:FillInTheMiddle"
 
-CASES = [(name, layout) for name in [*OBJECTIVES.classes, OWN] for layout in OBJECTIVES.find(name).layouts]
+_OVER_TEXT = [name for name, cls in OBJECTIVES.classes.items() if not issubclass(cls, Task)]
+CASES = [(name, layout) for name in [*_OVER_TEXT, OWN] for layout in OBJECTIVES.find(name).layouts]
 
 # Keys for the objectives that cannot run on their defaults. These parts differ in which arrays they build.
 _KEYS = {
@@ -15,6 +17,9 @@ _KEYS = {
     ("mixture", "decoder"): {"parts": [{"name": "span_corruption"}, {"name": "causal_lm", "weight": 2}]},
     ("mixture", "encoder_decoder"): {"parts": [{"name": "span_corruption"}, {"name": "denoising"}]},
 }
+for _layout, _name in DEFAULT_OBJECTIVES.items():  # unopened, a teacher is the student at twice the depth
+    _KEYS["theseus", _layout] = {"task": {"name": _name}}
+    _KEYS["distillation", _layout] = {"task": {"name": _name}, "teacher": "unopened", "hidden_weight": 1}
 
 
 def objective_named(name, **keys):

@@ -4,6 +4,7 @@
 <step>/optimizer/   "<weight's name>.<slot>" → array
 <step>/manifest/    JSON: the format, the progress, whether it is kept for good, each array's shape and checksum,
                     and a checksum of all that
+frozen/             name → array, for weights that no step changes. Each step's manifest lists them
 """
 
 import contextlib
@@ -23,7 +24,7 @@ import orbax.checkpoint as ocp
 from etils import epath
 
 from t5x_lite.checkpoints.checksums import checksums
-from t5x_lite.checkpoints.orbax_folders import is_outage, orbax_path
+from t5x_lite.checkpoints.orbax_folders import FROZEN, is_outage, orbax_path
 from t5x_lite.checkpoints.retention import Retention
 from t5x_lite.checkpoints.run_directory import FORMAT, RunDirectory
 from t5x_lite.checkpoints.settings import CheckpointSettings
@@ -34,6 +35,8 @@ from t5x_lite.storage.client import AccessError
 from t5x_lite.storage.paths import AnyPath, in_bucket
 
 Group = Literal["weights", "optimizer"]
+
+_FORMAT_WITH_FROZEN = 2  # which a reader of format 1 would open with weights missing
 
 
 class DamagedCheckpointError(InputError):
@@ -57,7 +60,7 @@ class Progress:
 
 class Checkpoint:
     def __init__(self, checkpoints: AnyPath, step: int) -> None:
-        self.folder = checkpoints / str(step)
+        self.folder, self._frozen_folder = checkpoints / str(step), checkpoints / FROZEN
 
     @property
     def progress(self) -> Progress:
@@ -71,20 +74,34 @@ class Checkpoint:
         return (self.folder / "manifest" / "metadata").exists()
 
     def shapes(self, group: Group) -> dict[str, tuple[int, ...]]:
-        return {name: tuple(entry["shape"]) for name, entry in self._manifest[group].items()}
+        listed = self._manifest[group] | (self.frozen if group == "weights" else {})
+        return {name: tuple(entry["shape"]) for name, entry in listed.items()}
+
+    @property
+    def frozen(self) -> dict[str, Any]:
+        """The manifest's entries for the weights that are stored once for the whole run."""
+        return dict(self._manifest.get(FROZEN, {}))
 
     def read(self, group: Group, shardings: Mapping[str, jax.sharding.Sharding]) -> Arrays:
         """The named arrays, each read straight onto its shards."""
+        frozen = self.frozen if group == "weights" else {}
+        own = {name: sharding for name, sharding in shardings.items() if name not in frozen}
+        shared = {name: sharding for name, sharding in shardings.items() if name in frozen}
+        arrays = self._read(self.folder / group, own, self._manifest[group], f"its {group}")
+        return arrays | self._read(self._frozen_folder, shared, frozen, str(self._frozen_folder))
+
+    def _read(
+        self, path: AnyPath, shardings: Mapping[str, jax.sharding.Sharding], listed: dict[str, Any], what: str
+    ) -> Arrays:
         if not shardings:
             return {}
-        listed = self._manifest[group]
         wanted = {name: ocp.ArrayRestoreArgs(sharding=sharding) for name, sharding in shardings.items()}
         request = ocp.args.PyTreeRestore(
             item=dict.fromkeys(wanted, 0), restore_args=wanted, partial_restore=True
         )
         try:
             # Orbax's Checkpointer would end with a barrier, which a host that fails never reaches.
-            folder = epath.Path(orbax_path(self.folder / group))
+            folder = epath.Path(orbax_path(path))
             arrays: Arrays = ocp.PyTreeCheckpointHandler().restore(folder, args=request)
         except (MemoryError, jax.errors.JaxRuntimeError):
             raise
@@ -93,7 +110,7 @@ class Checkpoint:
                 raise RunError(
                     f"Cannot read {self.folder}: {_cause(error)}. Run the same command again."
                 ) from error
-            self._pool_verdicts(f"its {group} cannot be read ({_cause(error)})")
+            self._pool_verdicts(f"{what} cannot be read ({_cause(error)})")
         else:
             self._pool_verdicts(None)
         wrong = [name for name, checksum in checksums(arrays).items() if checksum != listed[name]["checksum"]]
@@ -116,9 +133,10 @@ class Checkpoint:
             raise self._damaged("its manifest cannot be read") from error
         if manifest.pop("checksum", None) not in (None, _manifest_checksum(manifest)):
             raise self._damaged("its manifest does not match its checksum")
-        if version != FORMAT:
+        if version not in (FORMAT, _FORMAT_WITH_FROZEN):
             raise InputError(
-                f"{self.folder} has format {version}, and this t5x-lite reads format {FORMAT}. Upgrade it."
+                f"{self.folder} has format {version}, and this t5x-lite reads up to format "
+                f"{_FORMAT_WITH_FROZEN}. Upgrade it."
             )
         parts = [manifest.get(name) for name in ("progress", "weights", "optimizer")]
         if not all(isinstance(part, dict) for part in parts):
@@ -138,6 +156,8 @@ class Saver:
         """A checkpoint from `reach` steps before the latest, or earlier, is kept too."""
         self._folder, self._settings, self._owner = run.checkpoints, settings, threading.current_thread()
         kept = [step for step in run.steps() if Checkpoint(run.checkpoints, step).is_kept_for_good]
+        self._run = run
+        self._frozen: dict[str, Any] = {}
         self._retention = Retention(settings, kept, reach)
         options = ocp.CheckpointManagerOptions(
             preservation_policy=self._retention,
@@ -146,28 +166,42 @@ class Saver:
         )
         self._manager = ocp.CheckpointManager(orbax_path(run.checkpoints), options=options)
 
-    def save(self, progress: Progress, weights: Arrays, optimizer: Arrays) -> None:
+    def save(
+        self, progress: Progress, weights: Arrays, optimizer: Arrays, frozen: Arrays | None = None
+    ) -> None:
         """Returns once the arrays are copied off the devices, so the next step may donate them."""
         self._retention.follow(progress.best)
+        if frozen and not self._frozen:
+            self._frozen = self._save_frozen(frozen)
+        groups = {"weights": weights, "optimizer": optimizer}
         manifest: dict[str, Any] = {
             "format": FORMAT,
             "progress": asdict(progress),
             "kept_for_good": self._settings.keeps_for_good(progress.step),
+            **{group: _listed(arrays) for group, arrays in groups.items()},
         }
-        items = {}
-        for group, arrays in (("weights", weights), ("optimizer", optimizer)):
-            sums = checksums(arrays)
-            manifest[group] = {
-                name: {"shape": array.shape, "checksum": sums[name]} for name, array in arrays.items()
-            }
-            if arrays:
-                items[group] = ocp.args.PyTreeSave(arrays)
+        if frozen:
+            manifest |= {"format": _FORMAT_WITH_FROZEN, FROZEN: self._frozen}
         manifest["checksum"] = _manifest_checksum(manifest)
+        items = {group: ocp.args.PyTreeSave(arrays) for group, arrays in groups.items() if arrays}
         try:
             contents = ocp.args.Composite(manifest=ocp.args.JsonSave(manifest), **items)
             self._manager.save(progress.step, args=contents, force=True)
         except Exception as error:
             raise self._failed(error) from error
+
+    def _save_frozen(self, frozen: Arrays) -> dict[str, Any]:
+        """Whole before any checkpoint lists it. One that none lists is left from a killed start, and replaced."""
+        listed = _listed(frozen)
+        if hosts.on_first(lambda: _is_listed(self._run)):
+            return listed
+        options = ocp.AsyncOptions(barrier_sync_fn=self._barrier)
+        try:
+            with ocp.AsyncCheckpointer(ocp.PyTreeCheckpointHandler(), async_options=options) as writer:
+                writer.save(orbax_path(self._folder / FROZEN), args=ocp.args.PyTreeSave(frozen), force=True)
+        except Exception as error:
+            raise self._failed(error) from error
+        return listed
 
     def close(self) -> None:
         try:
@@ -188,6 +222,20 @@ class Saver:
             f"Saving a checkpoint in {self._folder} failed: {_cause(error)}. "
             "The earlier ones are whole, and the same command resumes from the latest."
         )
+
+
+def _listed(arrays: Arrays) -> dict[str, Any]:
+    sums = checksums(arrays)
+    return {name: {"shape": array.shape, "checksum": sums[name]} for name, array in arrays.items()}
+
+
+def _is_listed(run: RunDirectory) -> bool:
+    """Whether a checkpoint relies on the stored frozen weights. If so, the run was resumed from those."""
+    for step in reversed(run.steps()):
+        with contextlib.suppress(DamagedCheckpointError):
+            if Checkpoint(run.checkpoints, step).frozen:
+                return True
+    return False
 
 
 def _manifest_checksum(manifest: Mapping[str, Any]) -> int:

@@ -10,6 +10,8 @@ from t5x_lite.storage.bucket_path import BucketPath
 from t5x_lite.storage.paths import AnyPath
 from t5x_lite.storage.threads import concurrently
 
+FROZEN = "frozen"  # beside the steps
+
 _BEGUN = "_CHECKPOINT_METADATA"
 _FINISHED = "commit_success.txt"
 # TensorStore raises ValueError for everything, and gcsfs a plain OSError for a 403.

@@ -1,7 +1,7 @@
 """What every MODEL offers, wherever it is stored."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import jax
@@ -22,3 +22,12 @@ class Pretrained(ABC):
     @abstractmethod
     def read(self, shardings: Mapping[str, jax.sharding.Sharding]) -> Arrays:
         """The named weights in float32, each read straight onto its shards."""
+
+    @property
+    def parts(self) -> dict[str, tuple[int, ...]]:
+        """The arrays of the weights that it stores compactly. `read` gives those as they are."""
+        return {}
+
+    def merged(self, *, but: Collection[str] = ()) -> "Pretrained":
+        """With LoRA's updates added into their kernels, save for the kernels that `but` names."""
+        return self

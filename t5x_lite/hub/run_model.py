@@ -1,12 +1,17 @@
 """A checkpoint of one of our own runs, as a MODEL."""
 
-from collections.abc import Mapping
+import copy
+from collections.abc import Collection, Mapping
+from typing import Any
 
 import jax
+import numpy as np
+from jax.sharding import NamedSharding, PartitionSpec, Sharding
 
 from t5x_lite.checkpoints.checkpoint import Checkpoint
 from t5x_lite.checkpoints.run_directory import RunDirectory
 from t5x_lite.hub.pretrained import Pretrained
+from t5x_lite.models.compact import Factors, assembled, whole_name
 from t5x_lite.models.weights import Arrays
 
 
@@ -17,10 +22,65 @@ class RunModel(Pretrained):
         self.config = run.read_record().config
         self.tokenizer_path = str(run.tokenizer.absolute())
         self.checkpoint = Checkpoint(run.checkpoints, self.step)
+        self._merges: dict[str, list[str]] = {}  # by kernel, the two factors of its update
 
     @property
     def shapes(self) -> dict[str, tuple[int, ...]]:
-        return self.checkpoint.shapes("weights")
+        stored = self.checkpoint.shapes("weights")
+        described = {name: jax.ShapeDtypeStruct(shape, np.float32) for name, shape in stored.items()}
+        merged = {name for factors in self._merges.values() for name in factors}
+        names = [name for name in map(whole_name, stored) if name not in merged]
+        return {name: assembled(name, described).shape for name in names}
 
-    def read(self, shardings: Mapping[str, jax.sharding.Sharding]) -> Arrays:
-        return self.checkpoint.read("weights", shardings)
+    @property
+    def parts(self) -> dict[str, tuple[int, ...]]:
+        return {
+            name: shape
+            for name, shape in self.checkpoint.shapes("weights").items()
+            if whole_name(name) not in (name, *self._merges)
+        }
+
+    def merged(self, *, but: Collection[str] = ()) -> "RunModel":
+        model = copy.copy(self)
+        linears = [name.removesuffix(".lora.down") for name in self.shapes if name.endswith(".lora.down")]
+        model._merges = self._merges | {
+            f"{linear}.kernel": [f"{linear}.lora.down", f"{linear}.lora.up"]
+            for linear in linears
+            if f"{linear}.kernel" not in but
+        }
+        return model
+
+    def read(self, shardings: Mapping[str, Sharding]) -> Arrays:
+        stored = self.checkpoint.shapes("weights")
+        plain = {
+            name: each for name, each in shardings.items() if name in stored and name not in self._merges
+        }
+        arrays = self.checkpoint.read("weights", plain)
+        return arrays | {
+            name: self._expand(name, each) for name, each in shardings.items() if name not in plain
+        }
+
+    def _expand(self, name: str, sharding: Sharding) -> jax.Array:
+        factors = self._merges.get(name, [])
+        wanted = {
+            part: _where_it_divides(sharding, shape)
+            for part, shape in self.checkpoint.shapes("weights").items()
+            if whole_name(part) in (name, *factors)
+        }
+        arrays = self.checkpoint.read("weights", wanted)
+        update = Factors(*(arrays[factor] for factor in factors)) if factors else None
+        return jax.jit(_sum, out_shardings=sharding)(assembled(name, arrays), update)
+
+
+def _sum(kernel: Any, update: Factors | None) -> jax.Array:
+    return kernel[...] if update is None else kernel[...] + update[...]
+
+
+def _where_it_divides(sharding: Sharding, shape: tuple[int, ...]) -> Sharding:
+    """A part that is too thin to be split as its weight is stays whole."""
+    try:
+        sharding.shard_shape(shape)
+    except ValueError:
+        assert isinstance(sharding, NamedSharding)
+        return NamedSharding(sharding.mesh, PartitionSpec())
+    return sharding

@@ -5,15 +5,21 @@ from collections.abc import Iterable, Mapping
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.sharding import Mesh
 
 from t5x_lite.data.tokenizers.loading import load_tokenizer
 from t5x_lite.errors import InputError
+from t5x_lite.hub.longer_context import Lengthened
 from t5x_lite.hub.pretrained import Pretrained
-from t5x_lite.models.weights import Arrays, Weight, initialize
+from t5x_lite.models.compact import whole_name
+from t5x_lite.models.weights import Arrays, Weight, initialize, wholes_of
 from t5x_lite.parallel.sharding import named_sharding
 
 logger = logging.getLogger(__name__)
+
+_EMBEDDING, _PROMPT = "model.embedding.table", "model.prompt.vectors.table"
+_ADDED = (".lora.", ".adapter.", ".prompt.")
 
 
 def load_weights(
@@ -23,38 +29,102 @@ def load_weights(
 
     `tokens` is the size of the run's tokenizer. It tells new tokens that fit in a padded embedding, like T5's.
     """
+    wholes = wholes_of(weights)
+    source = source.merged(but=_with_the_same_lora(source, wholes))
+    parts, source = source.parts, Lengthened(source, wholes)
     stored = source.shapes
-    found = {name: weight for name, weight in weights.items() if name in stored}
+    found = _fitting(source, wholes)
+    missing = {name: weight for name, weight in wholes.items() if name not in found}
+    _report(source.reference, missing, unused=stored.keys() - wholes.keys())
+
+    by_token = {name: weight for name, weight in found.items() if weight.axes[0] == "vocab"}
+    if any(stored[name] != weight.shape for name, weight in by_token.items()):
+        tokens = max(weight.shape[0] for weight in by_token.values())
+    known = None if tokens is None else _known_tokens(source)
+    renewed = by_token if known is not None and known < (tokens or 0) else {}
+    if any(weight.frozen for weight in renewed.values()):
+        logger.warning("The embedding is frozen, so the new tokens all keep the same vector.")
+
+    def is_stored_as_wanted(name: str, weight: Weight) -> bool:
+        held = {part: shape for part, shape in parts.items() if whole_name(part) == name} or {
+            name: stored[name]
+        }
+        return name not in renewed and held == {part: each.shape for part, each in weight.parts(name).items()}
+
+    ready = {
+        part: each.sharding(mesh)
+        for name, weight in found.items()
+        if is_stored_as_wanted(name, weight)
+        for part, each in weight.parts(name).items()
+    }
+    arrays = source.read(ready)
     for name, weight in found.items():
+        if not is_stored_as_wanted(name, weight):  # one at a time, since float32 may not fit
+            array = source.read({name: named_sharding(weight.axes, stored[name], mesh)})[name]
+            if name in renewed:
+                renew = jax.jit(_with_new_rows, static_argnums=(1, 2), out_shardings=weight.sharding(mesh))
+                array = renew(array, known, weight.shape[0])
+            arrays |= weight.split(name, array, mesh)
+    arrays |= initialize(missing, seed, mesh)
+    if _PROMPT in missing and _EMBEDDING in found:
+        arrays[_PROMPT] = _like_tokens(source, missing[_PROMPT], found[_EMBEDDING], mesh, seed)
+    return arrays
+
+
+def _with_the_same_lora(source: Pretrained, weights: Mapping[str, Weight]) -> list[str]:
+    """The kernels whose LoRA carries on as it is."""
+    stored = source.shapes
+    return [
+        name.replace(".lora.down", ".kernel")
+        for name, weight in weights.items()
+        if name.endswith(".lora.down") and stored.get(name) == weight.shape
+    ]
+
+
+def _fitting(source: Pretrained, weights: Mapping[str, Weight]) -> dict[str, Weight]:
+    """The weights that the MODEL has. A task's head of another shape does not count, and any other is refused."""
+    stored, found = source.shapes, {}
+    for name, weight in weights.items():
+        if name not in stored:
+            continue
         grows = weight.axes[0] == "vocab" and stored[name][0] <= weight.shape[0]
-        if stored[name] != weight.shape and not (grows and stored[name][1:] == weight.shape[1:]):
+        if stored[name] == weight.shape or (grows and stored[name][1:] == weight.shape[1:]):
+            found[name] = weight
+        elif name.startswith(("model.", "generator.")):
             raise InputError(
                 f"{name} has shape {stored[name]} in {source.reference}, but the config makes it {weight.shape}. "
                 "A MODEL brings its own architecture: drop the model keys that change it."
             )
-    if missing := {name: weight for name, weight in weights.items() if name not in stored}:
-        logger.warning(
-            f"{source.reference} lacks these weights, which start at random: {list_names(missing)}."
-        )
-    if unused := stored.keys() - weights.keys():
-        logger.warning(f"These weights of {source.reference} are not used: {list_names(unused)}.")
+        else:
+            logger.warning(f"{name} has another shape in {source.reference}, so it starts at random.")
+    return found
 
-    arrays = source.read(
-        {name: named_sharding(weight.axes, stored[name], mesh) for name, weight in found.items()}
-    )
-    by_token = {name: weight for name, weight in found.items() if weight.axes[0] == "vocab"}
-    if any(stored[name] != weight.shape for name, weight in by_token.items()):
-        tokens = max(weight.shape[0] for weight in by_token.values())
-    if tokens is not None and (known := _known_tokens(source)) < tokens:
-        for name, weight in by_token.items():
-            renew = jax.jit(_with_new_rows, static_argnums=(1, 2), out_shardings=weight.sharding(mesh))
-            arrays[name] = renew(arrays[name], known, weight.shape[0])
-    return arrays | initialize(missing, seed, mesh)
+
+def _report(reference: str, missing: Mapping[str, Weight], unused: Iterable[str]) -> None:
+    lacking = [name for name in missing if not any(mark in name for mark in _ADDED)]
+    if lacking:
+        is_only_heads = not any(name.startswith(("model.", "generator.")) for name in lacking)
+        logger.log(
+            logging.INFO if is_only_heads else logging.WARNING,
+            f"{reference} lacks these weights, which start at random: {list_names(lacking)}.",
+        )
+    if stuck := [name for name in lacking if missing[name].frozen]:
+        logger.warning(f"These are frozen, so they stay random: {list_names(stuck)}.")
+    if unused:
+        logger.warning(f"These weights of {reference} are not used: {list_names(unused)}.")
+
+
+def _like_tokens(source: Pretrained, prompt: Weight, table: Weight, mesh: Mesh, seed: int) -> jax.Array:
+    """A prompt starts as the vectors of random tokens, which suits any model's scale."""
+    sharding = named_sharding(table.axes, source.shapes[_EMBEDDING], mesh)
+    ids = np.random.default_rng(seed).integers(_known_tokens(source), size=prompt.shape[0])
+    pick = jax.jit(lambda rows: rows[ids], out_shardings=prompt.sharding(mesh))
+    return pick(source.read({_EMBEDDING: sharding})[_EMBEDDING])
 
 
 def _known_tokens(source: Pretrained) -> int:
     """The rows past its tokenizer's last id are padding, which training has taught never to be predicted."""
-    rows = source.shapes["model.embedding.table"][0]
+    rows = source.shapes[_EMBEDDING][0]
     try:
         return min(rows, load_tokenizer(source.tokenizer_path).vocabulary.size)
     except InputError:  # weights that were saved without a tokenizer

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +13,7 @@ from jaxtyping import Array, Float, Int
 from t5x_lite.kernels import devices
 from t5x_lite.kernels.dropout import Seeds, dropout
 from t5x_lite.kernels.embedding import lookup
+from t5x_lite.models.compact import EightBits, Factors, FourBits
 from t5x_lite.models.scales import base_std
 from t5x_lite.models.settings import ModelSettings
 from t5x_lite.models.weights import Weight, parameter
@@ -35,6 +37,9 @@ ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
 
 
 class Linear(nnx.Module):
+    lora: Any = None  # `models.lean` adds these two
+    adapter: Any = None
+
     def __init__(
         self,
         settings: ModelSettings,
@@ -45,15 +50,38 @@ class Linear(nnx.Module):
         residual: bool = False,
         gain: float = 1.0,
     ) -> None:
+        self.residual = residual
         std = base_std(settings, shape[0], residual=residual) * gain * settings.widening**-0.5
         self.kernel = parameter(Weight(shape, axes, "matrix", std, widening=settings.widening))
         self.bias = parameter(Weight(shape[1:], axes[1:], "vector")) if bias else None
 
     def __call__(self, x: jax.Array) -> jax.Array:
+        y = _product(self.multiply, x, self.kernel.get_value())
+        if self.lora is not None:
+            y = y + _product(self.multiply, x, self.lora.update)
+        if self.bias is not None:
+            y = y + self.bias[...].astype(x.dtype)
+        return y if self.adapter is None else self.adapter(y)
+
+    def multiply(self, x: jax.Array, kernel: jax.Array) -> jax.Array:
         # Given more than two axes, XLA on a CPU makes a transposed copy for the kernel's gradient.
         rows = x.reshape(-1, x.shape[-1]) if devices.platform() == "cpu" else x
-        y = (rows @ self.kernel[...].astype(x.dtype)).reshape(*x.shape[:-1], -1)
-        return y if self.bias is None else y + self.bias[...].astype(x.dtype)
+        return (rows @ kernel).reshape(*x.shape[:-1], -1)
+
+
+def _product(multiply: Callable[[jax.Array, jax.Array], jax.Array], x: jax.Array, kernel: Any) -> jax.Array:
+    """With a kernel in any of its forms."""
+    if isinstance(kernel, Factors):
+        return _product(multiply, _product(_narrowed, x, kernel.left), kernel.right)
+    if isinstance(kernel, EightBits | FourBits):
+        # The backward pass expands the codes again, or it would hold every layer's matrices in full.
+        return jax.checkpoint(lambda x, kernel: multiply(x, kernel[...].astype(x.dtype)))(x, kernel)
+    return multiply(x, kernel.astype(x.dtype))
+
+
+def _narrowed(x: jax.Array, left: jax.Array) -> jax.Array:
+    """Where a projection reads its features in groups, each group passes through the same factor."""
+    return (x.reshape(-1, len(left)) @ left).reshape(*x.shape[:-1], -1)
 
 
 class Norm(nnx.Module):
@@ -79,7 +107,8 @@ class Embedding(nnx.Module):
         self.table = parameter(Weight((rows, width), (axis, "embed"), "embedding", std))
 
     def __call__(self, ids: Int[Array, "batch length"], dtype: jnp.dtype) -> Hidden:
-        return lookup(self.table[...], ids, dtype)
+        table = self.table.get_value()
+        return table.rows(ids).astype(dtype) if isinstance(table, EightBits) else lookup(table, ids, dtype)
 
 
 class MLP(nnx.Module):

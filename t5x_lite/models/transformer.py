@@ -1,5 +1,7 @@
 """The one Transformer, in its three layouts."""
 
+from collections.abc import Callable
+
 import jax.numpy as jnp
 from flax import nnx
 
@@ -7,6 +9,9 @@ from t5x_lite.kernels.dropout import Seeds, branch
 from t5x_lite.models.heads import Pooler, VocabularyHead
 from t5x_lite.models.inputs import Inputs
 from t5x_lite.models.layers import Embedding, Hidden
+from t5x_lite.models.lean import make_lean
+from t5x_lite.models.priming import prime
+from t5x_lite.models.prompt import Prompt
 from t5x_lite.models.scales import embedding_multiplier, embedding_std, logit_multiplier, multiplied
 from t5x_lite.models.settings import ModelSettings
 from t5x_lite.models.stacks import STACKS
@@ -33,12 +38,17 @@ class Transformer(nnx.Module):
             if layout == "encoder"
             else stack(settings, settings.decoder_depth, causal=True, cross=layout == "encoder_decoder")
         )
+        for each in filter(None, (self.encoder, self.decoder)) if settings.primed_attention else ():
+            prime(each)
         self.head = VocabularyHead(settings, self.embedding) if vocabulary_head else None
         self.pooler = Pooler(settings) if settings.pooler else None
         last = self.decoder or self.encoder
         if self.head and settings.tie_embeddings and not self.head.norm and last and last.final_norm:
             # Such a head has no weight of its own to fold µP's multiplier into.
             last.final_norm = multiplied(last.final_norm, logit_multiplier(settings))
+        # The pooler is left to train, as part of a task's head.
+        make_lean([self.embedding, self.encoder, self.decoder, self.head], settings)
+        self.prompt = Prompt(settings, settings.prompt_tokens) if settings.prompt_tokens else None
 
     def __call__(
         self, inputs: Inputs, decoder_inputs: Inputs | None = None, seeds: Seeds | None = None
@@ -51,14 +61,28 @@ class Transformer(nnx.Module):
 
     def encode(self, inputs: Inputs, seeds: Seeds | None = None) -> Encoded:
         assert self.encoder is not None, "this layout has no encoder"
-        return Encoded(self.encoder(self.embed(inputs), inputs, branch(seeds, 0)), inputs)
+        read, aligned = self.prompted(inputs)
+        hidden = self.encoder(self.embed(read), read, branch(seeds, 0))
+        # A decoder attends to the prompt's places too.
+        return Encoded(aligned(hidden), inputs) if self.decoder is None else Encoded(hidden, read)
 
     def decode(self, inputs: Inputs, encoded: Encoded | None, seeds: Seeds | None = None) -> Hidden:
         assert self.decoder is not None, "this layout has no decoder"
-        return self.decoder(self.embed(inputs), inputs, branch(seeds, 1), encoded)
+        read, aligned = self.prompted(inputs) if self.encoder is None else (inputs, _unchanged)
+        return aligned(self.decoder(self.embed(read), read, branch(seeds, 1), encoded))
+
+    def prompted(self, inputs: Inputs) -> tuple[Inputs, Callable[[Hidden], Hidden]]:
+        """What the first stack reads, and a function that lines its output up with `inputs` again."""
+        return (inputs, _unchanged) if self.prompt is None else self.prompt.before(inputs)
 
     def embed(self, inputs: Inputs) -> Hidden:
         x = self.embedding(
             inputs.ids, jnp.dtype("bfloat16" if self.settings.dtype == "bfloat16" else "float32")
         )
+        if self.prompt is not None:
+            x = x + self.prompt(inputs.ids, x.dtype)
         return x * x.shape[-1] ** 0.5 if self.settings.scale_embeddings else x
+
+
+def _unchanged(hidden: Hidden) -> Hidden:
+    return hidden

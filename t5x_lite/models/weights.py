@@ -15,7 +15,9 @@ import jax
 import numpy as np
 from flax import nnx
 from jax.sharding import Mesh, NamedSharding
+from jax.typing import DTypeLike
 
+from t5x_lite.models.compact import assembled, compacted, whole_name
 from t5x_lite.parallel.sharding import named_sharding
 
 Arrays = dict[str, jax.Array]
@@ -30,14 +32,25 @@ class Weight:
     axes: tuple[str | None, ...]
     kind: Literal["matrix", "embedding", "vector"]  # optimizers treat each kind in its own way
     std: float = 0.0
-    mean: float = 0.0
+    mean: float | np.ndarray = 0.0
     # For µP: how many times the base model's its fan-in is, and the factor that is folded into it.
     widening: float = 1.0
     multiplier: float = 1.0
+    drawn_as: str | None = None  # stands for the name in `draw`, so that two weights can start equal
+    frozen: bool = False
+    bits: int | None = None  # with this or `rank`, it is stored in parts: see `models.compact`
+    rank: int | None = None
+    whole: "Weight | None" = None  # of such a part
+    dtype: DTypeLike = np.float32
 
     @property
     def size(self) -> int:
         return math.prod(self.shape)
+
+    @property
+    def parameters(self) -> int:
+        """Factors count as what they hold, and quantized numbers as any others."""
+        return math.prod(self.shape[:-2]) * self.rank * sum(self.shape[-2:]) if self.rank else self.size
 
     @property
     def is_stacked(self) -> bool:
@@ -46,6 +59,26 @@ class Weight:
     def sharding(self, mesh: Mesh) -> NamedSharding:
         return named_sharding(self.axes, self.shape, mesh)
 
+    def parts(self, name: str) -> dict[str, "Weight"]:
+        """The arrays that hold it. Quantized ones cannot be trained."""
+        if not (self.bits or self.rank):
+            return {name: self}
+        parts = jax.eval_shape(self._compacted, jax.ShapeDtypeStruct(self.shape, np.float32))
+        common = replace(self, frozen=self.frozen or bool(self.bits), bits=None, rank=None, whole=self)
+        return {name + end: replace(common, shape=p.shape, dtype=p.dtype) for end, p in parts.items()}
+
+    def split(self, name: str, array: jax.Array, mesh: Mesh) -> Arrays:
+        """From its values in float32 to those arrays."""
+        if not (self.bits or self.rank):
+            return {name: array}
+        shardings = {end: part.sharding(mesh) for end, part in self.parts("").items()}
+        parts = jax.jit(self._compacted, out_shardings=shardings)(array)
+        # The wait frees `array` before the next one is made, so the model is never whole in float32.
+        return {name + end: part for end, part in jax.block_until_ready(parts).items()}
+
+    def _compacted(self, array: jax.Array) -> Arrays:
+        return compacted(array, self.bits, self.rank)
+
     def draw(self, seed: int, name: str, sharding: NamedSharding | None = None) -> jax.Array:
         """Initial values. They depend on the name, so no other part of the network can move them."""
         if self.std == 0:
@@ -53,7 +86,7 @@ class Weight:
             if sharding is None:
                 return jax.device_put(values)
             return jax.make_array_from_callback(self.shape, sharding, values.__getitem__)
-        key_data = np.array([seed, zlib.crc32(name.encode())], np.uint32)
+        key_data = np.array([seed, zlib.crc32((self.drawn_as or name).encode())], np.uint32)
         return _normal(self.shape, sharding)(key_data, self.mean, self.std)
 
 
@@ -77,19 +110,28 @@ class Networks:
             for path, weight in jax.tree.leaves_with_path(module):
                 inner = jax.tree_util.keystr(path[:-1], simple=True, separator=".")
                 self._names.setdefault(weight, f"{network}.{inner}")
-        self.weights = {name: weight for weight, name in self._names.items()}
+        self.wholes = {name: weight for weight, name in self._names.items()}
+        # One for each array, so a weight that is stored in parts has several.
+        self.weights = dict(part for name, whole in self.wholes.items() for part in whole.parts(name).items())
 
     def bind(self, arrays: Mapping[str, jax.Array]) -> dict[str, Any]:
         """The modules, ready to call."""
-        return jax.tree.map(lambda weight: arrays[self._names[weight]], self._modules)
+        return jax.tree.map(lambda weight: assembled(self._names[weight], arrays), self._modules)
 
     def count(self, prefix: str = "") -> int:
-        return sum(weight.size for name, weight in self.weights.items() if name.startswith(prefix))
+        return sum(weight.parameters for name, weight in self.wholes.items() if name.startswith(prefix))
+
+
+def wholes_of(weights: Mapping[str, Weight]) -> dict[str, Weight]:
+    return {whole_name(name): weight.whole or weight for name, weight in weights.items()}
 
 
 def initialize(weights: Mapping[str, Weight], seed: int, mesh: Mesh) -> Arrays:
     """Fresh arrays, each created straight onto its shards."""
-    return {name: weight.draw(seed, name, weight.sharding(mesh)) for name, weight in weights.items()}
+    arrays: Arrays = {}
+    for name, weight in wholes_of(weights).items():
+        arrays |= weight.split(name, weight.draw(seed, name, weight.sharding(mesh)), mesh)
+    return arrays
 
 
 @functools.cache

@@ -1,9 +1,10 @@
 """The config layers that a MODEL or an earlier run contributes."""
 
-from t5x_lite.config.layers import Tree
+from t5x_lite.config.layers import Tree, Typed
 from t5x_lite.config.validate import build, identity
 from t5x_lite.hub.pretrained import Pretrained
 from t5x_lite.models.settings import TRAINING_KEYS, ModelSettings
+from t5x_lite.models.settings.lean import LEAN_KEYS, METHOD_KEYS
 
 ARCHITECTURE_KEYS = frozenset(identity(ModelSettings())) - TRAINING_KEYS
 FITTED_KEYS = ("vocab_size", "max_positions")  # of `model`: left at None, they follow the tokenizer and data
@@ -22,7 +23,9 @@ def portable(model: Pretrained) -> Tree:
 
 
 def architecture(settings: ModelSettings) -> Tree:
-    return {name: value for name, value in identity(settings).items() if name in ARCHITECTURE_KEYS}
+    return {
+        name: value for name, value in identity(settings).items() if name in ARCHITECTURE_KEYS - LEAN_KEYS
+    }
 
 
 def brought_by(model: Pretrained) -> Tree:
@@ -31,12 +34,25 @@ def brought_by(model: Pretrained) -> Tree:
     return {"model": architecture(settings), "tokenizer": {"path": model.tokenizer_path}}
 
 
-def suggested_by(model: Pretrained) -> Tree:
-    """The keys that hold unless the user's config says otherwise."""
-    config = model.config
+def lean_keys(model: Pretrained) -> Tree:
+    """What is added to its weights, and how they are stored."""
+    return {name: value for name, value in model.config["model"].items() if name in LEAN_KEYS}
+
+
+def suggested_by(model: Pretrained, asked: Tree | None = None) -> Tree:
+    """The keys that hold unless the user's config, `asked`, says otherwise."""
+    config, lean = model.config, lean_keys(model)
+    if not _is_frozen(lean, (asked or {}).get("model")):
+        lean["weight_bits"] = None  # quantized weights are expanded, to be trained
     return {
-        "model": {name: value for name, value in config["model"].items() if name in TRAINING_KEYS},
+        "model": {name: value for name, value in config["model"].items() if name in TRAINING_KEYS} | lean,
         "objective": config.get("objective", {}),
         "optimizer": config.get("optimizer", {}),
         "data": {name: value for name, value in config.get("data", {}).items() if name == "length"},
     }
+
+
+def _is_frozen(inherited: Tree, asked: object) -> bool:
+    keys = inherited | (asked if isinstance(asked, dict) else {})
+    values = (keys.get(name) for name in METHOD_KEYS)
+    return any(value.literal() if isinstance(value, Typed) else value for value in values)

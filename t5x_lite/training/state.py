@@ -44,9 +44,11 @@ class StateLayout:
         self, weights: Mapping[str, Weight], objective: Objective, optimizer: Optimizer, mesh: Mesh
     ) -> None:
         self._optimizer = optimizer
-        self._trained = {name: weight for name, weight in weights.items() if not objective.is_frozen(name)}
+        self._trained = {
+            name: weight for name, weight in weights.items() if is_trained(name, weight, objective)
+        }
         values = {
-            name: jax.ShapeDtypeStruct(weight.shape, np.float32, sharding=weight.sharding(mesh))
+            name: jax.ShapeDtypeStruct(weight.shape, weight.dtype, sharding=weight.sharding(mesh))
             for name, weight in weights.items()
         }
         slots = {
@@ -97,6 +99,10 @@ class StateLayout:
         trained = {name: value for name, value in values.items() if name in self._trained}
         frozen = {name: value for name, value in values.items() if name not in self._trained}
         return TrainState(step, skipped, trained, frozen, slots)
+
+
+def is_trained(name: str, weight: Weight, objective: Objective) -> bool:
+    return not (weight.frozen or objective.is_frozen(name))
 
 
 def slot_axes(shape: tuple[int, ...], weight: Weight) -> LogicalAxes:

@@ -1,0 +1,36 @@
+"""Store a model in 8 or 4 bits, or as low-rank factors."""
+
+import argparse
+
+from t5x_lite.cli import options
+from t5x_lite.training.host_memory import keep_freed_memory
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    options.add_model(parser)
+    parser.add_argument("--out", required=True, metavar="DIR", help="a new or empty folder")
+    parser.add_argument("--bits", type=int, choices=(8, 4), help="for each number of the layers' matrices")
+    parser.add_argument(
+        "--rank", type=options.whole_number, metavar="N", help="of the two factors that replace each matrix"
+    )
+    options.add_config(parser)
+    options.add_json(parser)
+
+
+def run(arguments: argparse.Namespace) -> None:
+    keep_freed_memory()
+    from t5x_lite.cli.terminal import Display
+    from t5x_lite.hub.opening import open_model
+    from t5x_lite.training.compression import compress
+
+    with Display() as display:
+        result = compress(
+            open_model(arguments.model),
+            arguments.out,
+            bits=arguments.bits,
+            rank=arguments.rank,
+            configs=arguments.config,
+            overrides=options.typed_overrides(arguments),
+            listener=display,
+        )
+    options.print_result(result, arguments)

@@ -1,0 +1,82 @@
+"""Stores a MODEL smaller, as a run directory that holds weights alone."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import closing
+from typing import Any
+
+import numpy as np
+
+from t5x_lite.checkpoints.checkpoint import Progress, Saver
+from t5x_lite.checkpoints.run_directory import Record, RunDirectory
+from t5x_lite.errors import InputError
+from t5x_lite.hub.opening import open_model
+from t5x_lite.hub.pretrained import Pretrained
+from t5x_lite.hub.warm_start import load_weights
+from t5x_lite.models.compact import whole_name
+from t5x_lite.models.weights import Networks, Weight
+from t5x_lite.training.compiler import explained_failures
+from t5x_lite.training.configure import config_for_model
+from t5x_lite.training.corpus import model_tokenizer
+from t5x_lite.training.evaluate import evaluate
+from t5x_lite.training.experiment import Experiment
+from t5x_lite.training.stored_config import stored_config
+from t5x_lite.training.trackers import Listener
+
+
+def compress(
+    model: Pretrained,
+    out: str,
+    *,
+    bits: int | None = None,
+    rank: int | None = None,
+    configs: Sequence[str] = (),
+    overrides: Mapping[str, Any] | None = None,
+    listener: Listener | None = None,
+) -> dict[str, Any]:
+    """Sizes and held-out scores, before and after. `configs` and `overrides` say what to score it on."""
+    run, overrides = RunDirectory(out), overrides or {}
+    if bits is None and rank is None:
+        raise InputError("Say how to compress: --bits 8, --bits 4, --rank N, or a rank and bits together.")
+    if run.path.exists() and (not run.path.is_dir() or any(run.path.iterdir())):
+        raise InputError(f"{out} is not an empty folder, and nothing is overwritten. Choose another --out.")
+    asked = {"model.weight_bits": bits, "model.weight_rank": rank}
+    keys = {"model.lora_rank": None} | {name: value for name, value in asked.items() if value is not None}
+    before = config_for_model(model, configs, overrides)
+    after = config_for_model(model, configs, {**overrides, **keys})
+    tokenizer = model_tokenizer(model, after)
+    before, after = (each.fitted_to(tokenizer.vocabulary.size) for each in (before, after))
+    old, new = _held(model, before), _held(model, after)
+    if rank and not any(weight.whole and weight.whole.rank for weight in new.values()):
+        raise InputError(
+            f"Factors of rank {rank} are no smaller than any matrix of {model.reference}, whose width is "
+            f"{after.model.d_model}. Lower --rank."
+        )
+
+    scores = evaluate(model, before, listener)  # first, so that a fault in the data writes nothing
+    # Fine-tuning it starts from the optimizer that suits the original.
+    config = stored_config(after) | {"optimizer": model.config["optimizer"]}
+    with run.claim(), explained_failures():
+        arrays = load_weights(model, new, after.mesh.build(), seed=0, tokens=tokenizer.vocabulary.size)
+        run.write_record(Record(config, {"tokenizer": tokenizer.fingerprint}))
+        tokenizer.save(run.tokenizer)
+        with closing(Saver(run, after.checkpoint)) as saver:
+            saver.save(Progress(), arrays, {})
+        del arrays
+
+    written = open_model(out)
+    new_scores = evaluate(written, config_for_model(written, [], {}), listener)
+    result = {"out": out, "bytes_before": _bytes(old), "bytes_after": _bytes(new)}
+    result |= {"size_ratio": _bytes(new) / _bytes(old), "examples": scores.pop("examples")}
+    for name, score in scores.items():
+        result |= {f"{name}_before": score, f"{name}_after": new_scores[name]}
+    return result
+
+
+def _held(model: Pretrained, experiment: Experiment) -> dict[str, Weight]:
+    """What the MODEL lacks is not made up."""
+    weights, stored = Networks(experiment.objective.networks(experiment.model)).weights, model.shapes
+    return {name: weight for name, weight in weights.items() if whole_name(name) in stored}
+
+
+def _bytes(weights: Mapping[str, Weight]) -> int:
+    return sum(weight.size * np.dtype(weight.dtype).itemsize for weight in weights.values())

@@ -70,7 +70,8 @@ def translation(arguments: argparse.Namespace, keys: dict[str, Any]) -> dict[str
         "data.eval": f"{data / 'val.en'},{data / 'val.de'}",
         "data.length": 96,
         "objective.target_length": 72,
-        "eval.max_examples": 200,
+        "eval.max_examples": 128,
+        "model.scan_layers": "true",
     }
     before = json.loads(
         command("evaluate", model, "--config=finetune/translation", "--json", keys=shared | keys)
@@ -78,7 +79,8 @@ def translation(arguments: argparse.Namespace, keys: dict[str, Any]) -> dict[str
     own = {
         "init_from": model,
         "data.train": f"{data / 'train.en'},{data / 'train.de'}",
-        "data.max_examples": 600,
+        "data.max_examples": 500,
+        "eval.best": None,
         "train.epochs": 1,
         "train.batch_size": 4,
     }

@@ -13,6 +13,7 @@ from t5x_lite.objectives.base import Objective, Setup
 from t5x_lite.objectives.example import Shapes
 from t5x_lite.training.batches import example_shapes
 from t5x_lite.training.experiment import Experiment
+from t5x_lite.training.program import passes_in_a_step
 
 
 @dataclass(frozen=True)
@@ -23,7 +24,7 @@ class Cost:
     parameters_without_embeddings: int  # no table of tokens, positions or outputs: Kaplan's N
     parameters_with_output_layer: int  # those and the output layer, even where it is the embedding
     forward_flops: float  # of one sequence
-    step_flops: float  # the backward pass counts as two forward passes, and recomputation as nothing
+    step_flops: float  # see `passes_in_a_step`
     model_parameters: int  # as papers count: the resulting model alone, and an encoder without its head
     model_forward_flops: float
 
@@ -43,7 +44,7 @@ class Outline:
 
     def cost(self) -> Cost:
         model, networks = self.model, self.networks
-        body = sum(weight.size for weight in networks.weights.values() if weight.kind != "embedding")
+        body = sum(weight.parameters for weight in networks.wholes.values() if weight.kind != "embedding")
         forward = self.experiment.objective.flops(model, self.shapes)
         is_encoder = model.layout == "encoder"
         return Cost(
@@ -51,7 +52,7 @@ class Outline:
             parameters_without_embeddings=body,
             parameters_with_output_layer=body + sum(table.size for table in self.output_tables()),
             forward_flops=forward,
-            step_flops=3 * self.experiment.train.batch_size * forward,
+            step_flops=passes_in_a_step(model) * self.experiment.train.batch_size * forward,
             model_parameters=networks.count("model.") - (networks.count("model.head.") if is_encoder else 0),
             model_forward_flops=(
                 forward_flops(model, self.shapes["inputs"].size)

@@ -86,8 +86,8 @@ def _sizes(outline: Outline) -> dict[str, Any]:
     experiment, cost = outline.experiment, outline.cost()
     steps = experiment.last_step(Progress())
     parts: Counter[str] = Counter()
-    for name, weight in outline.networks.weights.items():
-        parts[_part(name, weight, outline)] += weight.size
+    for name, weight in outline.networks.wholes.items():
+        parts[_part(name, weight, outline)] += weight.parameters
     return {
         "parameters": cost.model_parameters,
         "training_parameters": cost.parameters,

@@ -16,7 +16,7 @@ from t5x_lite.hub.pretrained import Pretrained
 from t5x_lite.hub.run_model import RunModel
 from t5x_lite.objectives import DEFAULT_OBJECTIVES
 from t5x_lite.training.experiment import Experiment
-from t5x_lite.training.inherited import FITTED_KEYS, brought_by, portable, suggested_by
+from t5x_lite.training.inherited import FITTED_KEYS, brought_by, lean_keys, portable, suggested_by
 from t5x_lite.training.outside_code import refuse_unasked
 from t5x_lite.training.stored_config import ORIGIN_KEYS, is_same_origin
 from t5x_lite.training.teaching import with_teacher, without_teacher
@@ -56,7 +56,7 @@ def load_config(
         ]
     elif init_from:
         origin = under_way or open_model(init_from)
-        layers = [suggested_by(origin), *_with_architecture(layers, origin)]
+        layers = [suggested_by(origin, asked), *_with_architecture(layers, origin)]
     experiment = _build(with_teacher(layers, asked, source), asked)
     # An open axis is checked again once the devices are known.
     experiment.train.check_split(max(experiment.mesh.data or 1, 1) * max(experiment.mesh.fsdp, 1))
@@ -69,7 +69,8 @@ def config_for_model(model: Pretrained, configs: Sequence[str], overrides: Mappi
     stored: Tree = portable(model) | {"optimizer": {}}  # nothing is trained
     start = {"init_from": model.reference, "fork_from": None}
     return _build(
-        without_teacher([stored, *files, brought_by(model) | start, keys]), asked=stack([*files, keys])
+        without_teacher([stored, *files, {"model": lean_keys(model)}, brought_by(model) | start, keys]),
+        asked=stack([*files, keys]),
     )
 
 

@@ -132,7 +132,10 @@ class Loop:
         if self.progress.step > self._saved_step:
             if self.trackers:
                 self.trackers.flush()
-            self.saver.save(self._recorder.noted_in(self.progress), self.state.weights, self.state.flat_slots)
+            state = self.state
+            self.saver.save(
+                self._recorder.noted_in(self.progress), state.trained, state.flat_slots, state.frozen
+            )
             self._saved_step, self._saved_at = self.progress.step, time.monotonic()
 
     def _write(self, row: Row) -> None:

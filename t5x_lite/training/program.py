@@ -41,8 +41,8 @@ class Program:
 
     @property
     def flops_per_step(self) -> float:
-        """The backward pass counts as two forward passes, and recomputation as nothing."""
-        return 3 * self.experiment.train.batch_size * self.experiment.objective.flops(self.model, self.shapes)
+        forward = self.experiment.objective.flops(self.model, self.shapes)
+        return passes_in_a_step(self.model) * self.experiment.train.batch_size * forward
 
     def to_devices(self, batch: HostBatch) -> dict[str, jax.Array]:
         """Of a whole batch, of which each host places its own rows."""
@@ -75,6 +75,11 @@ class Program:
             name: jax.ShapeDtypeStruct((rows, *array.shape), array.dtype, sharding=self._rows)
             for name, array in shapes.items()
         }
+
+
+def passes_in_a_step(model: ModelSettings) -> int:
+    """Forward, back, and for the gradients of the weights unless they are frozen. Recomputation is not counted."""
+    return 2 if model.is_frozen else 3
 
 
 def setup_for(experiment: Experiment, vocabulary: Vocabulary) -> Setup:

@@ -92,6 +92,10 @@ class Start:
             task = to_tree(replace(experiment, objective=experiment.objective.unwrapped()))["objective"]
             weights = pretrained_weights(without_other_head(self._model, task), program)
         else:
+            if experiment.model.is_frozen:
+                logger.warning(
+                    "The frozen weights start at random, and stay so. Name a trained MODEL in init_from."
+                )
             weights = initialize(networks.weights, experiment.seed, program.mesh)
         return program.state.fresh(
             experiment.objective.first_weights(weights, networks, program.mesh, tokenizer)

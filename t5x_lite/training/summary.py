@@ -29,6 +29,8 @@ def _summary(program: Program, data: RunData, start: Progress, rows: int) -> lis
     everything, result = program.networks.count(), experiment.objective.unwrapped()
     own = Networks(result.networks(model)).count("" if experiment.task else "model.")
     helpers = f" (and {everything - own:,} that only serve training)" if everything > own else ""
+    trained = sum(array.size for array in program.state.abstract.trained.values())
+    share = f", of which {trained:,} are trained" if model.is_frozen or model.weight_bits else ""
     axes = " × ".join(f"{axis} {size}" for axis, size in mesh.shape.items())
     passes = data.epochs(rows)
     epochs = ", ".join(
@@ -38,10 +40,10 @@ def _summary(program: Program, data: RunData, start: Progress, rows: int) -> lis
     tokens = start.tokens + (program.last_step - start.step) * experiment.tokens_per_step
     objective = to_tree(experiment)["objective"]
     outlook = export_outlook(
-        model, program.networks.weights, data.tokenizer, experiment.data.length, objective
+        model, program.networks.wholes, data.tokenizer, experiment.data.length, objective
     )
     return [
-        f"Model     {model.layout.replace('_', '-')} with {own:,} parameters{helpers}",
+        f"Model     {model.layout.replace('_', '-')} with {own:,} parameters{helpers}{share}",
         f"Training  {OBJECTIVES.name_of(experiment.objective)} with {OPTIMIZERS.name_of(experiment.optimizer)}: "
         f"{program.last_step:,} steps of {experiment.train.batch_size} × {experiment.data.length}, {tokens:,} tokens",
         f"Data      {data.describe(epochs)}, a vocabulary of {data.tokenizer.vocabulary.size:,}",

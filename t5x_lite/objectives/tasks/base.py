@@ -98,6 +98,8 @@ class Task(Objective, Generic[R]):
     def room(self, setup: Setup) -> Room:
         packs = self.pack and "packing" not in ATTENTIONS.find(setup.model.attention).lacks
         pieces = setup.length // _TOKENS_PER_PIECE if packs else 1
+        if setup.model.prompt_tokens:
+            pieces = min(pieces, setup.model.prompts_per_row)
         return Room(setup.length, self.target_room(setup), pieces)
 
     def window(self, setup: Setup) -> WindowSpec:

@@ -10,7 +10,7 @@ QUICK: dict[str, Any] = {
     "model": {"d_model": 64, "mlp_dim": 128, "init_std": 0.1},
     "objective": {"name": "mlm", "mask_rate": 0.25},
     "data": {"length": 16},
-    "train": {"batch_size": 64, "steps": 1500},
+    "train": {"batch_size": 64, "steps": 1000},
     "optimizer": {"name": "muon", "learning_rate": 1e-2, "schedule": "stable_decay", "warmup_steps": 50},
 }
 

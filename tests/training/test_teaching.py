@@ -1,0 +1,132 @@
+"""Runs with a teacher: how they are configured, begin, resume, and serve afterwards."""
+
+import json
+import logging
+import shutil
+
+import numpy as np
+import pytest
+
+from t5x_lite import train
+from t5x_lite.errors import InputError
+from t5x_lite.hub.export import export
+from t5x_lite.hub.opening import open_model
+from t5x_lite.training.configure import config_for_model, load_config
+from t5x_lite.training.evaluate import evaluate
+from tests.runs import arrays_of, assert_same_run, losses_of, small
+
+DISTIL = {"objective__name": "distillation"}
+KINDS = {
+    "distillation": DISTIL | {"objective__copy_layers": True, "objective__hidden_weight": 1},
+    "theseus": {"objective__name": "theseus"},
+}
+
+
+@pytest.fixture(scope="module")
+def teacher(text_file, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("teacher")
+    train(small(text=text_file, model__num_layers=4, model__scan_layers=True, train__steps=2), folder)
+    return str(folder)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_student_resumes_shards_and_serves_without_its_teacher(kind, teacher, text_file, tmp_path, caplog):
+    shutil.copytree(teacher, tmp_path / "teacher")
+    keys = KINDS[kind] | {
+        "text": text_file,
+        "objective__teacher": str(tmp_path / "teacher"),
+        "train__batch_size": 8,
+    }
+    outcome = train(small(**keys), tmp_path / "alone")
+    held, taught = arrays_of(tmp_path / "alone"), arrays_of(teacher)
+    frozen = [name for name in held if name.startswith("teacher.")]
+    assert frozen and all(
+        np.array_equal(held[name], taught[name.removeprefix("teacher.")]) for name in frozen
+    )
+
+    shutil.rmtree(tmp_path / "teacher")
+    sharded = {"mesh__data": 2, "mesh__fsdp": 2, "mesh__tensor": 2, "train__microbatches": 2}
+    for name, execution in {"resumed": {}, "sharded": sharded}.items():
+        shutil.copytree(tmp_path / "alone", tmp_path / name, ignore=shutil.ignore_patterns("4", "6"))
+        train(small(**keys, **execution, workdir=tmp_path / name), tmp_path / name)
+    assert_same_run(tmp_path / "resumed", tmp_path / "alone")
+    ours, theirs = ([loss for _, _, loss in losses_of(tmp_path / run)] for run in ("sharded", "alone"))
+    np.testing.assert_allclose(ours, theirs, atol=1e-4, rtol=0)
+    with pytest.raises(InputError, match="holds the weights of its teacher"):
+        small(**keys | {"objective__teacher": teacher}, workdir=tmp_path / "alone")
+
+    caplog.clear()
+    with caplog.at_level(logging.WARNING):
+        student = open_model(str(tmp_path / "alone"))
+        loss = evaluate(student, config_for_model(student, [], {}))["loss"]
+        assert export(student, tmp_path / "out")["class"] == "GPT2LMHeadModel"
+    assert loss == pytest.approx(outcome.metrics["eval_loss"], abs=1e-5) and not caplog.messages
+    assert load_config(overrides={"init_from": student.reference}).objective == small().objective
+
+
+@pytest.mark.parametrize(
+    ("kind", "layers"), [pytest.param("theseus", [0, 1], marks=pytest.mark.slow), ("distillation", [0, 3])]
+)
+def test_a_student_starts_from_its_teachers_layers_with_no_other_config(
+    kind, layers, teacher, text_file, tmp_path
+):
+    keys = {name.replace("__", "."): value for name, value in KINDS[kind].items()}
+    keys |= {"objective.teacher": teacher, "data.train": str(text_file), "mesh.data": 1}
+    train(
+        load_config(overrides=keys | {"train.steps": 1, "train.batch_size": 4, "optimizer.learning_rate": 0}),
+        tmp_path,
+    )
+    ours, theirs = arrays_of(tmp_path), arrays_of(teacher)
+    for name in open_model(teacher).shapes:
+        np.testing.assert_array_equal(
+            ours[name], theirs[name][layers] if ".layers." in name else theirs[name]
+        )
+
+
+def test_the_task_is_the_objective_that_was_replaced_with_all_its_keys(teacher):
+    own = {"objective__document_boundaries": False, "objective__z_loss": 0.1}
+    objective = small(**DISTIL, **own, objective__teacher=teacher, objective__temperature=4).objective
+    assert objective.unwrapped() == small(**own).objective and objective.temperature == 4
+    nested = small(**DISTIL, objective__teacher=teacher, objective__task__name="prefix_lm").objective
+    assert nested.task["name"] == "prefix_lm"
+    assert (
+        load_config("theseus:base", overrides={"objective.mask_rate": 0.4}).objective.unwrapped().mask_rate
+        == 0.4
+    )
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        ({"objective__teacher": None}, "name it in objective.teacher"),
+        ({"objective__teacher": "./nowhere"}, "objective.teacher: .*nowhere"),
+        ({"preset": "bert:tiny"}, r"needs model.layout=decoder \(not encoder\)"),
+        ({"objective__copy_layers": True, "model__num_heads": 4}, r"model.num_heads=2 \(not 4\)"),
+        ({"objective__name": "theseus", "model__num_layers": 3}, "a smaller divisor"),
+        ({"objective__soft_weight": 0, "objective__task_weight": 0}, "cannot all be 0"),
+        (
+            {"objective__temprature": 2},
+            "Unknown config key objective.temprature. Did you mean objective.temperature",
+        ),
+        ({"objective__task": "mlm"}, "Set objective.task.name"),
+        ({"data__length": 64}, "past the last position of the teacher"),
+    ],
+)
+def test_a_config_that_cannot_work_is_refused(keys, message, teacher):
+    with pytest.raises(InputError, match=message):
+        small(**DISTIL | {"objective__teacher": teacher} | keys)
+
+
+def test_a_vocabulary_of_the_same_size_with_other_tokens_is_refused(teacher, text_file, tmp_path):
+    shutil.copytree(f"{teacher}/tokenizer", tmp_path / "other")
+    file = tmp_path / "other" / "tokenizer.json"
+    content = json.loads(file.read_text())
+    vocab = content["model"]["vocab"]
+    vocab[300], vocab[301] = vocab[301], vocab[300]
+    file.write_text(json.dumps(content))
+    experiment = small(
+        text=text_file, **DISTIL, objective__teacher=teacher, tokenizer__path=str(tmp_path / "other")
+    )
+    with pytest.raises(InputError, match="has another vocabulary than the student"):
+        train(experiment, tmp_path / "run")

@@ -24,6 +24,8 @@ _PROJECTION = f"{TEACHER}_projection"
 
 @dataclass(frozen=True, kw_only=True)
 class Distillation(Taught):
+    teacher_is_differentiated = False  # so `plan` counts none of its activations
+
     temperature: float = key(2.0, "Both models' logits are divided by this before they are compared.", gt=0)
     soft_weight: float = key(1.0, "Coefficient of the divergence from the teacher's distribution.", ge=0)
     task_weight: float = key(1.0, "Coefficient of the task's own loss.", ge=0)

@@ -19,7 +19,9 @@ from t5x_lite.hub.opening import open_model
 from t5x_lite.hub.pretrained import Pretrained
 from t5x_lite.hub.student import TEACHER
 from t5x_lite.hub.warm_start import list_names, load_weights
+from t5x_lite.models.compact import whole_name
 from t5x_lite.models.settings import TRAINING_KEYS, ModelSettings
+from t5x_lite.models.settings.lean import MERGEABLE_KEYS
 from t5x_lite.models.weights import Arrays, Networks
 from t5x_lite.objectives.base import Objective
 from t5x_lite.objectives.mixture import Composite
@@ -93,12 +95,12 @@ class Taught(Composite):
         self._check(source, tokenizer)
         whole = Networks(self.teacher_task.networks(self._described())).weights
         kept = [name for name in whole if PREFIX + name in networks.weights]
-        if lacking := set(kept) - source.shapes.keys():
+        if lacking := set(map(whole_name, kept)) - source.shapes.keys():
             raise InputError(
                 f"The teacher {self.teacher} has not learned {keys_of(self._task)['name']}: it lacks "
                 f"{list_names(lacking)}. Train it on that first, or choose another objective.task.name."
             )
-        held = {name: weight for name, weight in whole.items() if name in source.shapes}
+        held = {name: weight for name, weight in whole.items() if whole_name(name) in source.shapes}
         taught = load_weights(source, held, mesh, seed=0)
         copies = self._copies(taught, networks, mesh) if self.starts_from_teacher else {}
         return weights | copies | {PREFIX + name: taught[name] for name in kept}
@@ -108,7 +110,12 @@ class Taught(Composite):
         return _built(self.task or {})
 
     def _described(self) -> ModelSettings:
-        return build(ModelSettings, (self.teacher_config or {}).get("model", {}))
+        return self._as_held((self.teacher_config or {}).get("model", {}))
+
+    def _as_held(self, model: dict[str, Any]) -> ModelSettings:
+        """A teacher that is copied has its LoRA, codes and factors multiplied out."""
+        dropped = MERGEABLE_KEYS if self.starts_from_teacher else ()
+        return build(ModelSettings, {name: value for name, value in model.items() if name not in dropped})
 
     def _require_equal(
         self, student: ModelSettings, teacher: ModelSettings, names: set[str], why: str
@@ -124,7 +131,7 @@ class Taught(Composite):
                 f"The teacher {self.teacher} has another vocabulary than the student. To take the teacher's, "
                 "set tokenizer.path=None, add no tokens, and start from no MODEL that has another."
             )
-        if _network(build(ModelSettings, source.config["model"])) != _network(self._described()):
+        if _network(self._as_held(source.config["model"])) != _network(self._described()):
             raise InputError(
                 f"objective.teacher_config does not describe {self.teacher}. Set it to None to read it anew."
             )

@@ -30,6 +30,7 @@ from t5x_lite.objectives.taught import PREFIX, Taught
 
 logger = logging.getLogger(__name__)
 
+_TEACHER = f"{PREFIX}model"  # of which only the layers are kept
 _SALTS = {"encoder": 1000, "decoder": 1001}  # past any index that a network folds into its seeds
 
 
@@ -82,8 +83,7 @@ class Theseus(Taught):
         networks, teacher = self.unwrapped().networks(model), Transformer(self.teacher_settings(model))
         for name, stack in _stacks(networks["model"]).items():
             _check_modules(stack, getattr(teacher, name))
-            networks[_layers_of(name)] = getattr(teacher, name).layers
-        return networks
+        return networks | {_TEACHER: jax.tree.map(lambda w: w if w.is_stacked else None, teacher)}
 
     def terms(self) -> dict[str, float]:
         return self.unwrapped().terms()
@@ -95,7 +95,7 @@ class Theseus(Taught):
         model, chance = networks["model"], self.chance(step)
         for name, stack in _stacks(model).items():
             bits = fold(fold(step.seeds, _SALTS[name]), jnp.arange(stack.depth)[:, None])
-            old = networks[_layers_of(name)]
+            old = getattr(networks[_TEACHER], name).layers
             each = len(jax.tree.leaves(old)[0]) // stack.depth
             predecessors = [jax.tree.map(itemgetter(slice(first, None, each)), old) for first in range(each)]
             module = _Module(stack.layers, predecessors, (bits >> 8) * 2.0**-24 < chance)
@@ -117,10 +117,6 @@ class Theseus(Taught):
 
 def _stacks(model: Any) -> dict[str, Stack]:
     return {name: getattr(model, name) for name in _SALTS if getattr(model, name) is not None}
-
-
-def _layers_of(stack: str) -> str:
-    return f"{PREFIX}model.{stack}.layers"
 
 
 def _swapped(tree: Any, old: Any, new: Any) -> Any:

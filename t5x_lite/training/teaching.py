@@ -17,6 +17,7 @@ from t5x_lite.hub.opening import open_model
 from t5x_lite.hub.pretrained import Pretrained
 from t5x_lite.hub.run_model import RunModel
 from t5x_lite.models.settings import ModelSettings
+from t5x_lite.models.settings.lean import MERGEABLE_KEYS
 from t5x_lite.objectives import DEFAULT_OBJECTIVES, OBJECTIVES
 from t5x_lite.objectives.base import Objective
 from t5x_lite.objectives.taught import Taught, keys_of
@@ -110,7 +111,7 @@ def _teacher(outer: Tree, earlier: Pretrained | None) -> Tree:
     name = name.value if isinstance(name, Leftover) else name
     name = None if _value(name) is None else str(name)
     if earlier is not None and (stored := earlier.config["objective"].get("teacher_config")):
-        if not is_same_origin(stored["reference"], name):
+        if not is_same_origin(stored["reference"], name and name.removesuffix("@best")):
             raise InputError(
                 f"{earlier.reference} holds the weights of its teacher, {stored['reference']}, so it cannot carry "
                 f"on with {name}. Give a new --workdir, and init_from in the place of fork_from."
@@ -151,7 +152,7 @@ def _check_length(tree: Tree, teacher: Tree) -> None:
 
 def _half_of(teacher: Tree) -> Tree:
     """What a student that starts from its teacher is, where the config does not say."""
-    model = dict(teacher["model"])
+    model = {name: value for name, value in teacher["model"].items() if name not in MERGEABLE_KEYS}
     model |= {
         name: max(model[name] // 2, 1) for name in ("num_layers", "num_decoder_layers") if model.get(name)
     }

@@ -88,6 +88,26 @@ def test_a_narrower_student_imitates_a_classifier(regression):
     assert terms["hidden"].losses.shape == (ROWS, LENGTH)
 
 
+def test_an_answers_start_is_softened_over_its_own_text_alone():
+    model, task = small_settings(layout="encoder"), {"name": "extractive_qa"}
+    objective = distillation(task, model, temperature=1)
+    networks = Networks(objective.networks(model))
+    weights = random_weights(networks)
+    batch = {"inputs": random_ids(1, LENGTH), "segments": np.array([[1] * 4 + [2] * 6 + [0] * 2])}
+    batch |= dict.fromkeys(["start_weights", "end_weights"], np.isin(np.arange(LENGTH), [1, 7])[None] * 1.0)
+    terms = terms_of(objective, networks, weights, batch)
+
+    plain, taught_weights = objective.unwrapped(), {name[8:]: array for name, array in weights.items()}
+    taught = terms_of(plain, Networks(plain.networks(model)), taught_weights, batch)["start"].outputs[0]
+    expected = sum(
+        scipy.stats.entropy(
+            *(scipy.special.softmax(logits[text]) for logits in (taught, terms["start"].outputs[0]))
+        )
+        for text in (slice(4), slice(4, 10))
+    )
+    assert terms["soft_start"].total == pytest.approx(expected, rel=1e-3)
+
+
 def test_a_task_without_logits_is_refused():
     model = small_settings(layout="encoder", output_transform=True)
     objective = distillation({"name": "replaced_token_detection"}, model)

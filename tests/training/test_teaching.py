@@ -13,6 +13,7 @@ from t5x_lite.hub.export import export
 from t5x_lite.hub.opening import open_model
 from t5x_lite.training.configure import config_for_model, load_config
 from t5x_lite.training.evaluate import evaluate
+from tests.labelled import WRITERS
 from tests.runs import arrays_of, assert_same_run, losses_of, small
 
 DISTIL = {"objective__name": "distillation"}
@@ -65,16 +66,18 @@ def test_a_student_resumes_shards_and_serves_without_its_teacher(kind, teacher, 
     assert load_config(overrides={"init_from": student.reference}).objective == small().objective
 
 
-@pytest.mark.parametrize(
-    ("kind", "layers"), [pytest.param("theseus", [0, 1], marks=pytest.mark.slow), ("distillation", [0, 3])]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize(("kind", "layers"), [("theseus", [0, 1]), ("distillation", [0, 3])])
 def test_a_student_starts_from_its_teachers_layers_with_no_other_config(
     kind, layers, teacher, text_file, tmp_path
 ):
     keys = {name.replace("__", "."): value for name, value in KINDS[kind].items()}
     keys |= {"objective.teacher": teacher, "data.train": str(text_file), "mesh.data": 1}
     train(
-        load_config(overrides=keys | {"train.steps": 1, "train.batch_size": 4, "optimizer.learning_rate": 0}),
+        load_config(
+            overrides=keys
+            | {"train.steps": 1, "train.batch_size": 4, "eval.max_examples": 4, "optimizer.learning_rate": 0}
+        ),
         tmp_path,
     )
     ours, theirs = arrays_of(tmp_path), arrays_of(teacher)
@@ -82,6 +85,24 @@ def test_a_student_starts_from_its_teachers_layers_with_no_other_config(
         np.testing.assert_array_equal(
             ours[name], theirs[name][layers] if ".layers." in name else theirs[name]
         )
+
+
+@pytest.mark.slow
+def test_a_task_is_distilled_from_a_quantized_teacher_with_lora(tmp_path):
+    keys = {"preset": "bert:tiny", "objective__name": "classify", "train__steps": 2, "data__held_out": 0.1}
+    keys["data__train"] = str(WRITERS["classify"](tmp_path))
+    train(small(**keys, model__lora_rank=2, model__weight_bits=8), tmp_path / "teacher")
+    taught = (
+        keys | DISTIL | {"objective__task__name": "classify", "objective__teacher": str(tmp_path / "teacher")}
+    )
+    outcome = train(small(**taught, model__d_model=8), tmp_path / "student")
+    assert outcome.metrics["soft_label_loss"] > 0 and "eval_accuracy" in outcome.metrics
+    teacher, student = (
+        open_model(str(tmp_path / name)).config["objective"] for name in ("teacher", "student")
+    )
+    assert student == teacher
+    with pytest.raises(InputError, match="has the labels"):
+        train(small(**taught, objective__labels=teacher["labels"][::-1]), tmp_path / "reversed")
 
 
 def test_the_task_is_the_objective_that_was_replaced_with_all_its_keys(teacher):

@@ -12,11 +12,17 @@ from t5x_lite.config.presets import preset
 
 FAMILY = {"model": {"attention": "linformer"}, "objective": {"document_boundaries": False}}
 
-# The projection must learn which positions are neighbours. Short rows and Muon get it there sooner.
+# With no window to find the neighbouring tokens, it takes pre-norm, rotary positions and Muon to learn so soon.
 TINY = {
-    "model": {"d_model": 64, "mlp_dim": 192, "projected_keys": 8},
-    "data": {"length": 16},
-    "train": {"steps": 1000, "batch_size": 64},
+    "model": {
+        "d_model": 64,
+        "mlp_dim": 192,
+        "projected_keys": 32,
+        "max_positions": 64,
+        "norm_place": "pre",
+        "positions": "rotary",
+    },
+    "train": {"steps": 800, "batch_size": 16},
     "optimizer": {"name": "muon", "learning_rate": 6e-3, "warmup_steps": 20, "schedule": "stable_decay"},
 }
 

@@ -161,16 +161,16 @@ def test_block_sparse_dropout_is_that_of_every_other_kernel():
 
 def test_linformer_attends_to_projections_of_the_real_tokens_alone():
     def expected(it, query, key, value):
-        rows = []
+        rows, projection = [], it.projection[...] + np.repeat(np.eye(8, dtype="f"), 8, axis=0) / 8
         for row, length in enumerate([45, 9]):
-            short = [jnp.tensordot(it.projection[...][:length].T, x[row, :length], 1) for x in (key, value)]
+            short = [jnp.tensordot(projection[:length].T, x[row, :length], 1) for x in (key, value)]
             rows.append(jax.nn.dot_product_attention(query[row], *short))
         return jnp.stack(rows)
 
     assert_same_values_and_gradients(
         lambda it, *qkv: it.mix(*qkv, View(mask_of("padded")), None),
         expected,
-        built("linformer", projected_keys=6),
+        built("linformer", projected_keys=8),
         *vectors(),
     )
 

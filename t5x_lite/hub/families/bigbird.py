@@ -41,11 +41,14 @@ class BigBird(bert.Bert):
 
     def write_config(self, keys: Json, token_ids: Json) -> Json:
         kind = "block_sparse" if keys["attention"] == "bigbird" else "original_full"
-        separator = token_ids["eos_token_id"]
-        return super().write_config(keys, token_ids) | {"attention_type": kind, "sep_token_id": separator}
+        return super().write_config(keys, token_ids) | {
+            "attention_type": kind,
+            "num_random_blocks": max(keys["random_blocks"], 1),  # with none, Transformers fails on a long row
+            "sep_token_id": token_ids["eos_token_id"],
+        }
 
     def caveat(self, settings: ModelSettings, class_name: str) -> str | None:
-        if settings.attention != "bigbird" or not settings.random_blocks:
+        if settings.attention != "bigbird":
             return None
         return (
             f"Past {longest_dense(settings)} tokens, Transformers' results differ somewhat from those of "

@@ -3,7 +3,9 @@
 from dataclasses import replace
 from typing import ClassVar
 
+import jax
 import jax.numpy as jnp
+from jaxtyping import Array, Float
 
 from t5x_lite.errors import InputError
 from t5x_lite.kernels.attention.mask import Mask
@@ -17,7 +19,10 @@ from t5x_lite.parallel.sharding import constrain
 
 
 class Linformer(Attention):
-    """A layer has one projection for the keys and values of all its heads: the paper's key-value sharing."""
+    """A layer has one projection for the keys and values of all its heads: the paper's key-value sharing.
+
+    The weight is what the projection adds to a mean over neighbours. From a random start, MLM stays on its plateau.
+    """
 
     lacks: ClassVar[Lacks] = {
         "causality": "each projected key blends the whole row, future tokens too",
@@ -27,15 +32,13 @@ class Linformer(Attention):
 
     def __init__(self, settings: ModelSettings) -> None:
         super().__init__(settings)
-        rows = _longest(settings)
-        # "embed" only so that FSDP splits it.
-        weight = Weight((rows, settings.projected_keys), ("embed", None), "matrix", std=rows**-0.5)
-        self.projection = parameter(weight)
+        shape = (_longest(settings), settings.projected_keys)
+        self.projection = parameter(Weight(shape, ("embed", None), "matrix"))  # "embed", for FSDP to split it
 
     def mix(self, query: Heads, key: Heads, value: Heads, view: View, seeds: Seeds | None) -> Heads:
         length, segments = key.shape[1], view.mask.key_segments
         self.check_rows(self.settings, length, packed=segments is not None and view.mask.packed, prefix=False)
-        projection = self.projection[...][:length].astype(key.dtype)
+        projection = (self.projection[...][:length] + _pooling(self.settings)[:length]).astype(key.dtype)
 
         def projected(x: Heads) -> Heads:
             real = x if segments is None else jnp.where(segments[..., None, None] > 0, x, 0)
@@ -63,6 +66,12 @@ class Linformer(Attention):
     @classmethod
     def mixing_held(cls, load: Load, keys: int) -> Held:
         return super().mixing_held(load, load.settings.projected_keys)
+
+
+def _pooling(settings: ModelSettings) -> Float[Array, "positions projected"]:
+    rows, count = _longest(settings), settings.projected_keys
+    width = -(-rows // count)
+    return jax.nn.one_hot(jnp.arange(rows) // width, count) / width
 
 
 def _longest(settings: ModelSettings) -> int:

@@ -59,7 +59,8 @@ def read_pairs(
             slots["source"] = _find_source(columns, target, *slots.values())
         if target in slots.values():
             raise InputError(f"The column {target!r} of {path} would be both the source and the target.")
-        columns.announce(source=list(slots.values()), target=[target])
+        if {*slots.values(), target} != {"source", "target"}:
+            columns.announce(source=list(slots.values()), target=[target])
         pairs += examples_of(rows, functools.partial(_pair, template, slots, target), settings)
     return not_empty(pairs, sources)
 

@@ -43,7 +43,7 @@ def read_questions(
     questions: list[Question] = []
     for path, span in files_of(sources, settings).items():
         rows: list[Row] = []
-        for row in rows_of(path, settings, span, column=question_column or "question"):
+        for row in rows_of(path, settings, span, column=context_column or "context"):
             if not _nested(row.content):
                 rows.append(row)
                 continue
@@ -68,15 +68,16 @@ def _column(columns: Columns, name: str | None, usual: Sequence[str], role: str)
 
 
 def _nested(content: Any) -> str | None:
-    names = (name for name in _NESTED if isinstance(content, dict) and isinstance(content.get(name), list))
-    return next(names, None)
+    """The key of the list in a file, an article or a paragraph."""
+    is_parent = isinstance(content, dict) and "question" not in content
+    return next((name for name in _NESTED if is_parent and name in content), None)
 
 
 def _flattened(content: Any, levels: Sequence[str] = _NESTED) -> Iterator[dict[str, Any] | Fault]:
     """Each question of a file, an article or a paragraph, with its context."""
     level = _nested(content)
-    if level not in levels:
-        yield Fault(f"{shown(content)} is not in SQuAD's form, with a list of {' or '.join(levels)}")
+    if level not in levels or not isinstance(content[level], list):
+        yield Fault(f"{shown(content)} is not in SQuAD's form, of lists of paragraphs and qas")
     elif level == "qas":
         for question in content["qas"]:
             is_sound = isinstance(question, dict)
@@ -91,7 +92,7 @@ def _question(question_column: str, context_column: str, answered: bool, row: Ro
     if not question.strip() or not context.strip():
         raise BadRow(f"its {'context' if question.strip() else 'question'} is empty")
     answers = tuple(_gold(*answer, context) for answer in _answers(row.content)) if answered else ()
-    return Question(as_text(_first(row.content, ["id"]) or "", "id"), question, context, answers, row.where)
+    return Question(str(field_value(row.content, "id", "")), question, context, answers, row.where)
 
 
 def _answers(fields: Mapping[str, Any]) -> list[tuple[Any, Any]]:

@@ -41,17 +41,20 @@ def files_of(sources: Sequence[str], settings: ReadSettings) -> dict[AnyPath, Sp
 def rows_of(
     path: AnyPath, settings: ReadSettings, span: Span | None = None, *, column: str = ""
 ) -> list[Row]:
-    """A table may have any name. `column` is one that it should have, which tells its header."""
+    """A table may have any name. `column` is one that it should have, which tells its header.
+
+    It also tells a lone JSON record from a wrapper around a list of records.
+    """
     form = format_of(path, settings)
     form = "tsv" if form == "text" else form
     is_table = form in ("csv", "tsv")
-    settings = replace(settings, format=form, text_field=column if is_table and column else None)
+    settings = replace(settings, format=form, text_field=None if form in BINARY_FORMATS else column or None)
     records = list(read_records(path, settings, span))
     if is_table and settings.header is None and records and _is_named_by_sentences(records[0][1]):
         records = list(read_records(path, replace(settings, header=False)))
-    if form not in BINARY_FORMATS and len({number for number, _ in records}) < len(records):
-        records, form = [(index, record) for index, (_, record) in enumerate(records, 1)], "parquet"
     unit = "record" if form in BINARY_FORMATS else "line"
+    if len({number for number, _ in records}) < len(records):  # several share a line
+        unit, records = "record", [(index, record) for index, (_, record) in enumerate(records, 1)]
     return [Row(record, f"{path}, {unit} {number}") for number, record in records]
 
 

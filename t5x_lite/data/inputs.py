@@ -51,7 +51,7 @@ class Inputs:
         held_out = [part for source in self.eval.values() for part in source.parts]
         for name, source in self.train.items():
             parts = overlap.without_held_out(source.key, source.parts, held_out)
-            overlap.warn_of_mixed_splits(source.key, parts)
+            overlap.warn_of_mixed_splits(source.key, (part.file for part in parts))
             self.train[name] = dataclasses.replace(source, parts=parts)
         if self._data.held_out and not self.eval:
             overlap.warn_of_shared_files({source.key: source.parts for source in self.train.values()})

@@ -49,8 +49,8 @@ def warn_of_shared_files(sources: Mapping[str, Sequence[Part]]) -> None:
                 )
 
 
-def warn_of_mixed_splits(key: str, parts: Sequence[Part]) -> None:
-    files = [Path(name).absolute() for name in dict.fromkeys(part.file for part in parts)]
+def warn_of_mixed_splits(key: str, names: Iterable[str]) -> None:
+    files = [Path(name).absolute() for name in dict.fromkeys(names)]
     if len(files) < 2:
         return
     root = len(os.path.commonpath([file.parent for file in files]))
@@ -80,4 +80,4 @@ def _shared(parts: Sequence[Part], others: Sequence[Part]) -> str:
 
 
 def _names(parts: Iterable[Part]) -> str:
-    return name_some([Path(name) for name in dict.fromkeys(part.file for part in parts)])
+    return name_some([Path(name) for name in dict.fromkeys(names)])

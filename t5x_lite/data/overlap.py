@@ -80,4 +80,4 @@ def _shared(parts: Sequence[Part], others: Sequence[Part]) -> str:
 
 
 def _names(parts: Iterable[Part]) -> str:
-    return name_some([Path(name) for name in dict.fromkeys(names)])
+    return name_some([Path(name) for name in dict.fromkeys(part.file for part in parts)])

@@ -55,7 +55,7 @@ def run_layers(
     own = (
         None
         if settings.share_layers
-        else jax.tree.map(lambda w: w.astype(x.dtype) if w.ndim > 2 else w, layers)
+        else jax.tree.map(lambda w: w.astype(x.dtype) if w.ndim > 2 and w.dtype == jnp.float32 else w, layers)
     )
     notes = []
     if scanned > first:

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
+from t5x_lite.inference.largest import largest
 from t5x_lite.inference.rules import Rules, Written
 from t5x_lite.inference.stepping import Logits, Stepper, Tokens, of_beams
 
@@ -53,7 +54,7 @@ def beam_search(stepper: Stepper, rules: Rules) -> Beams:
 def _best_moves(totals: Logits, live: Beams, step: jax.Array) -> tuple[Beams, Tokens, Tokens]:
     """The beams that they lead to, those beams' parents, and their new tokens."""
     batch, beams, vocab = totals.shape
-    scores, moves = jax.lax.top_k(totals.reshape(batch, -1), beams)
+    scores, moves = largest(totals.reshape(batch, -1), beams)
     parents, tokens = jnp.divmod(moves, vocab)
     return Beams(of_beams(live.written, parents).at[..., step].set(tokens), scores), parents, tokens
 

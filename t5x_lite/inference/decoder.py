@@ -16,7 +16,7 @@ from t5x_lite.inference.beams import beam_search
 from t5x_lite.inference.cache import Cached, uncovered_part
 from t5x_lite.inference.few_rows import separate_layers
 from t5x_lite.inference.limits import last_position
-from t5x_lite.inference.rules import NO_TOKEN, Rules
+from t5x_lite.inference.rules import NO_TOKEN, STUCK, Rules
 from t5x_lite.inference.sampling import sample
 from t5x_lite.inference.search import Search
 from t5x_lite.inference.stepping import Prompts, Stepper, WholeRows
@@ -145,9 +145,9 @@ def _outputs(written: np.ndarray, scores: np.ndarray | None, limit: int, search:
     outputs = []
     for beam, row in enumerate(written[: search.samples]):
         tokens = row[row != NO_TOKEN].tolist()
-        if not tokens:
+        if STUCK in tokens or (scores is not None and not np.isfinite(scores[beam])):
             raise RunError(
-                "Beam search found no text: the model's logits are not finite, or all are ruled out."
+                "No token can be written: the model's logits are not finite, or the options rule out every one."
             )
         has_end = tokens[-1] in search.ends
         was_forced = search.last_token is not None and len(tokens) == limit

@@ -79,10 +79,8 @@ class Generator:
 
     def readable(self, prompt: str, text: str) -> str:
         """The prompt with its blanks filled in, or with the text that carries it on, or else the answer alone."""
-        _, *pieces = _SENTINEL.split(text)
-        if pieces and _SENTINEL.search(prompt):
-            fills = dict(reversed([*zip(pieces[::2], pieces[1::2], strict=True)]))
-            return _SENTINEL.sub(lambda blank: f"[{fills.get(blank[1], '').strip()}]", prompt)
+        if _SENTINEL.search(prompt) and _SENTINEL.search(text):
+            return filled_in(prompt, text)
         return prompt + text if self._carries_on(self.source(prompt)) else text
 
     def _carries_on(self, source: list[int]) -> bool:
@@ -114,6 +112,13 @@ class Generator:
                 else f"{which} goes past the {self._context:,} tokens that the model was made for. "
                 "Nothing is cut, but the text may be worse."
             )
+
+
+def filled_in(prompt: str, answer: str) -> str:
+    """Each of the prompt's sentinels gives way to what first follows it in the answer, in brackets."""
+    _, *pieces = _SENTINEL.split(answer)
+    fills = dict(reversed([*zip(pieces[::2], pieces[1::2], strict=True)]))
+    return _SENTINEL.sub(lambda blank: f"[{fills.get(blank[1], '').strip()}]", prompt)
 
 
 def require_a_writer(model: LoadedModel) -> None:

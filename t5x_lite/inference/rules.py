@@ -10,6 +10,7 @@ from t5x_lite.inference.search import Search
 from t5x_lite.inference.stepping import Logits, Prompts
 
 NO_TOKEN = -1
+STUCK = -2  # no token had a finite score
 Written = Int[Array, "batch beams room"]  # the new tokens, and then NO_TOKEN
 
 

@@ -6,7 +6,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, UInt32
 
-from t5x_lite.inference.rules import NO_TOKEN, Rules, Written
+from t5x_lite.inference.largest import largest
+from t5x_lite.inference.rules import NO_TOKEN, STUCK, Rules, Written
 from t5x_lite.inference.search import Search
 from t5x_lite.inference.stepping import Stepper, Tokens
 
@@ -33,8 +34,13 @@ def sample(stepper: Stepper, rules: Rules, seeds: UInt32[Array, "batch 2"]) -> W
             tokens = jax.vmap(draw, (0, 0, None))(keys, logits, now.step).astype(jnp.int32)
         else:
             tokens = logits.argmax(-1).astype(jnp.int32)
+        tokens = jnp.where(
+            jnp.isfinite(jnp.take_along_axis(logits, tokens[..., None], -1)[..., 0]), tokens, STUCK
+        )
         written = now.written.at[..., now.step].set(jnp.where(now.is_open[:, None], tokens, NO_TOKEN))
-        is_open = now.is_open & ~rules.is_end(tokens[:, 0]) & ~rules.is_last(now.step)
+        is_open = (
+            now.is_open & (tokens[:, 0] != STUCK) & ~rules.is_end(tokens[:, 0]) & ~rules.is_last(now.step)
+        )
         return _Progress(now.step + 1, state, tokens, written, is_open)
 
     first = _Progress(
@@ -47,7 +53,7 @@ def narrowed(logits: Float[Array, "... vocab"], search: Search) -> Float[Array, 
     """After the temperature, top-k and top-p, in that order."""
     logits = (logits - logits.max(-1, keepdims=True)) / (search.temperature or 1.0)
     if search.top_k is not None and search.top_k < logits.shape[-1]:
-        least = jax.lax.top_k(logits, search.top_k)[0].min(-1, keepdims=True)
+        least = largest(logits, search.top_k)[0].min(-1, keepdims=True)
         logits = jnp.where(logits >= least, logits, -jnp.inf)
     if search.top_p is not None and search.top_p < 1:
         chances = jax.nn.softmax(logits)

@@ -20,6 +20,7 @@ from t5x_lite.inference.published import published_opening
 from t5x_lite.models.settings import ModelSettings
 from t5x_lite.models.transformer import Transformer
 from t5x_lite.models.weights import Networks
+from t5x_lite.objectives.base import Objective, Setup
 from t5x_lite.parallel.mesh import MeshSettings, all_devices, divisors
 from t5x_lite.training.agreement import require_same_config
 from t5x_lite.training.compiler import use_compile_cache
@@ -36,10 +37,10 @@ _WEIGHTS_SHARE = 0.4
 
 
 def load_model(
-    reference: str, configs: Sequence[str] = (), overrides: Mapping[str, Any] | None = None
+    reference: str | Pretrained, configs: Sequence[str] = (), overrides: Mapping[str, Any] | None = None
 ) -> tuple[LoadedModel, Experiment]:
     """The user's `configs` and `overrides` go over the model's own config."""
-    source = open_model(reference)
+    source = open_model(reference) if isinstance(reference, str) else reference
     experiment = config_for_model(source, configs, overrides or {})
     use_compile_cache()
     require_same_config(experiment, checkpoint=source.step if isinstance(source, RunModel) else None)
@@ -53,7 +54,7 @@ def load_model(
         else load_weights(source, networks.weights, mesh, seed=experiment.seed)
     )
     model = LoadedModel(
-        reference=reference,
+        reference=source.reference,
         settings=program.model,
         tokenizer=tokenizer,
         mesh=mesh,
@@ -72,6 +73,12 @@ def mesh_to_hold(size: int, model: ModelSettings, devices: int, device_bytes: in
     ways = next(fitting, devices)
     tensor = math.gcd(ways, model.num_heads, model.mlp_width)
     return MeshSettings(fsdp=ways // tensor, tensor=tensor)
+
+
+def framing_of(objective: Objective, setup: Setup) -> Framing:
+    """In a mixture, a prompt with blanks is framed for the first part that fills them."""
+    fillers = (part.framing(setup) for _, part in objective.components() if part.needs(setup).sentinels)
+    return replace(objective.framing(setup), for_blanks=next(fillers, None))
 
 
 def _mesh_settings(source: Pretrained, experiment: Experiment) -> MeshSettings:
@@ -99,8 +106,6 @@ def _runnable(source: Pretrained, program: Program) -> Networks:
 
 
 def _framing(source: Pretrained, program: Program) -> Framing:
-    objective, setup = program.experiment.objective, program.setup
-    if isinstance(source, HubModel) and setup.model.layout == "decoder":
-        return Framing(opening=published_opening(source.reference, setup.vocabulary))
-    fillers = (part.framing(setup) for _, part in objective.components() if part.needs(setup).sentinels)
-    return replace(objective.framing(setup), for_blanks=next(fillers, None))
+    if isinstance(source, HubModel) and program.model.layout == "decoder":
+        return Framing(opening=published_opening(source.reference, program.setup.vocabulary))
+    return framing_of(program.experiment.objective, program.setup)

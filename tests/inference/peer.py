@@ -1,5 +1,6 @@
 """Transformers' own `generate`, with its results in our form."""
 
+import torch
 import transformers
 
 
@@ -22,3 +23,19 @@ class Peer:
         new = rows[:, 1 if self.has_encoder else inputs["input_ids"].shape[1] :].tolist()
         end = self.tokenizer.eos_token_id
         return [row[: row.index(end)] if end in row else row for row in new]
+
+    @torch.no_grad()
+    def score(self, context, target):
+        """The log-probability of the ids `target` after the ids `context`, and whether each is the likeliest."""
+        if self.has_encoder:
+            logits = self.model(torch.tensor([context]), labels=torch.tensor([target])).logits[0]
+        else:
+            logits = self.model(torch.tensor([context + target[:-1]]), logits_to_keep=len(target)).logits[0]
+        chosen = logits.log_softmax(-1)[range(len(target)), target]
+        return chosen.sum().item(), logits.argmax(-1).tolist() == target
+
+    def score_texts(self, context, continuation):
+        source = self.tokenizer.encode(context)
+        if self.has_encoder:
+            return self.score(source, self.tokenizer.encode(continuation, add_special_tokens=False))
+        return self.score(source, self.tokenizer.encode(context + continuation)[len(source) :])

@@ -1,0 +1,158 @@
+"""Runs the tasks of lm-evaluation-harness on a MODEL.
+
+python -m t5x_lite.harness --model t5x_lite --model_args pretrained=MODEL --tasks lambada_openai
+"""
+
+import functools
+import logging
+import sys
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from t5x_lite.errors import InputError
+from t5x_lite.inference.framing import document_opening, encode_with_specials
+from t5x_lite.inference.generate import Generator, require_a_writer
+from t5x_lite.inference.scoring import Scorer
+from t5x_lite.inference.search import Search
+from t5x_lite.training.loading import load_model
+
+try:
+    from lm_eval.api.instance import Instance
+    from lm_eval.api.model import LM
+    from lm_eval.api.registry import register_model
+    from lm_eval.models.utils import normalize_gen_kwargs, postprocess_generated_text
+    from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
+except ModuleNotFoundError as error:
+    raise ModuleNotFoundError(f"{error}. Install it with: pip install 't5x-lite[harness]'") from error
+
+logger = logging.getLogger(__name__)
+
+_THEIR_NAMES = {
+    "max_gen_toks": "max_new_tokens",
+    "num_beams": "beams",
+    "no_repeat_ngram_size": "no_repeat_ngram",
+}
+
+
+@register_model("t5x_lite")
+class HarnessModel(LM):
+    """`overrides` are config keys, such as `mesh.tensor`. JAX picks the devices, so `device` is ignored."""
+
+    def __init__(
+        self,
+        pretrained: str,
+        batch_size: int | str = 8,
+        max_batch_size: int | None = None,
+        device: str | None = None,
+        **overrides: Any,
+    ) -> None:
+        super().__init__()
+        self._model = model = load_model(str(pretrained), overrides=overrides)[0]
+        require_a_writer(model)
+        self._batch_size = (max_batch_size or 8) if str(batch_size).startswith("auto") else int(batch_size)
+        self._has_encoder = model.settings.layout == "encoder_decoder"
+        self._opening = document_opening(model.tokenizer.vocabulary)
+        self._scorer = Scorer(
+            model.networks,
+            model.mesh,
+            model.tokenizer.vocabulary,
+            batch_size=self._batch_size,
+            prefix=model.framing.bidirectional,
+        )
+
+    def loglikelihood(self, requests: Sequence[Instance]) -> list[tuple[float, bool]]:
+        pairs = [self._pair(*request.args) for request in requests]
+        sources = self._fitted([source for source, _ in pairs], [len(target) for _, target in pairs])
+        fitted = [(source, target) for source, (_, target) in zip(sources, pairs, strict=True)]
+        return [
+            (score.log_probability, score.is_greedy) for score in self._scorer(self._model.weights, fitted)
+        ]
+
+    def loglikelihood_rolling(self, requests: Sequence[Instance]) -> list[float]:
+        if self._has_encoder:
+            raise InputError(
+                f"A task of perplexity needs a decoder, and {self._model.reference} has an encoder."
+            )
+        model, owners, pairs = self._model, [], []
+        for number, request in enumerate(requests):
+            ids = encode_with_specials(request.args[0], model.tokenizer)
+            for window in get_rolling_token_windows(ids, self._opening, model.context, context_len=1):
+                owners.append(number)
+                pairs.append(make_disjoint_window(window))
+        totals = [0.0] * len(requests)
+        for number, score in zip(owners, self._scorer(model.weights, pairs), strict=True):
+            totals[number] += score.log_probability
+        return totals
+
+    def generate_until(self, requests: Sequence[Instance]) -> list[str]:
+        alike, texts = defaultdict(list), {}
+        for number, request in enumerate(requests):
+            alike[self._search(request.args[1])].append(number)
+        for (search, stops), numbers in alike.items():
+            sources = [self._generator.source(requests[number].args[0]) for number in numbers]
+            # A short context is shared between the prompt and the new text.
+            sources = self._fitted(
+                sources, [min(search.max_new_tokens, self._model.context // 2)] * len(sources)
+            )
+            outputs = self._generator.outputs(sources, search)
+            for number, source, (output, *_) in zip(numbers, sources, outputs, strict=True):
+                texts[number] = postprocess_generated_text(
+                    self._generator.text(source, output), list(stops), None
+                )
+        return [texts[number] for number in range(len(requests))]
+
+    @functools.cached_property
+    def _generator(self) -> Generator:
+        return Generator(self._model, batch_size=self._batch_size)
+
+    def _pair(self, context: str, continuation: str) -> tuple[list[int], list[int]]:
+        """As the harness's own models have it, the space between them belongs to the continuation."""
+        tokenizer, framing = self._model.tokenizer, self._model.framing.suited_to(context)
+        kept = context.rstrip()
+        source = framing.ids(kept, tokenizer)
+        if self._has_encoder or framing.closing or framing.after:
+            target = encode_with_specials(context[len(kept) :] + continuation, tokenizer)
+        else:
+            target = framing.ids(context + continuation, tokenizer)[len(source) :]
+        return source or [self._opening], target
+
+    def _fitted(self, sources: Sequence[list[int]], target_lengths: Sequence[int]) -> list[list[int]]:
+        """Each source without as much of its start as the context cannot hold."""
+        context = self._model.context
+        if (longest := max(target_lengths, default=0)) > context:
+            raise InputError(
+                f"A continuation has {longest:,} tokens, past the model's context of {context:,}."
+            )
+        rooms = [context if self._has_encoder else context + 1 - max(length, 1) for length in target_lengths]
+        if count := sum(len(source) > room for source, room in zip(sources, rooms, strict=True)):
+            logger.warning(f"{count:,} prompts lose their start, to fit the model's context of {context:,}.")
+        return [source[-room:] for source, room in zip(sources, rooms, strict=True)]
+
+    def _search(self, asked: Mapping[str, Any]) -> tuple[Search, tuple[str, ...]]:
+        """With the texts to stop at. One that is a single token also ends the loop."""
+        options = {
+            _THEIR_NAMES.get(name, name): value for name, value in normalize_gen_kwargs(dict(asked)).items()
+        }
+        stops = tuple(stop for stop in options.pop("until") if stop)
+        if options.pop("do_sample"):
+            options["temperature"] = options.get("temperature") or 1.0
+        else:
+            options["temperature"] = 0.0
+        if options.get("top_k") in (0, -1):
+            del options["top_k"]
+        search, tokenizer = self._generator.search(options), self._model.tokenizer
+        encoded = ((stop, encode_with_specials(stop, tokenizer)) for stop in stops)
+        ends = [ids[0] for stop, ids in encoded if len(ids) == 1 and tokenizer.decode(ids) == stop]
+        return replace(search, ends=(*search.ends, *ends)), stops
+
+
+if __name__ == "__main__":
+    from lm_eval.__main__ import cli_evaluate
+
+    try:
+        cli_evaluate()
+    except InputError as error:
+        sys.stderr.write(f"error: {error}\n")
+        sys.exit(2)

@@ -67,7 +67,7 @@ def translation(arguments: argparse.Namespace, keys: dict[str, Any]) -> dict[str
     model, data = arguments.model or "google-t5/t5-small", arguments.data
     shared = {
         "objective.template": "translate English to German: ",
-        "data.eval": f"{data / 'val.en'},{data / 'val.de'}",
+        "data.eval": json.dumps([str(data / "val.en"), str(data / "val.de")]),
         "data.length": 96,
         "objective.target_length": 72,
         "eval.max_examples": 128,
@@ -78,7 +78,7 @@ def translation(arguments: argparse.Namespace, keys: dict[str, Any]) -> dict[str
     )
     own = {
         "init_from": model,
-        "data.train": f"{data / 'train.en'},{data / 'train.de'}",
+        "data.train": json.dumps([str(data / "train.en"), str(data / "train.de")]),
         "data.max_examples": 500,
         "eval.best": None,
         "train.epochs": 1,

@@ -1,7 +1,7 @@
 """Translation from parallel files or a table, scored by BLEU.
 
 t5x-lite train --config finetune/translation --config.init_from=google-t5/t5-small \
-    --config.data.train=train.en,train.de --config.data.eval=val.en,val.de \
+    --config.data.train='["train.en", "train.de"]' --config.data.eval='["val.en", "val.de"]' \
     --config.objective.template='translate English to German: ' --workdir runs/german
 """
 

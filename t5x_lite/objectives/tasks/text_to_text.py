@@ -64,19 +64,17 @@ class TextToText(Task[Pair]):
         before, *between, after = self._template_words
         if self.by_source or between:
             before = after = ""
-        return Framing(before, after, tuple(setup.opening), tuple(self._closing(setup)))
+        return Framing(before, after, tuple(_opening(setup)), tuple(self._closing(setup)))
 
     def encode(self, records: Sequence[Pair], tokenizer: Tokenizer, setup: Setup) -> Sequence[Encoding]:
-        opening, closing, after = setup.opening, self._closing(setup), self._template_words[-1]
+        opening, closing, after = _opening(setup), self._closing(setup), self._template_words[-1]
         source_room = self._source_room(setup) - len(opening) - len(closing)
         # A long source loses the end of its own text, and never the template's last words.
         word = tokenizer.encode("a")
         ending = min(len(tokenizer.encode(f"a{after}")) - len(word), source_room // 2)
         brings_a_space = tokenizer.encode("a a") == 2 * word
         space = "" if closing or after[-1].isspace() or brings_a_space else " "
-        lead = (
-            opening if setup.model.layout == "encoder_decoder" and setup.model.decoder_start == "eos" else []
-        )
+        lead = [] if setup.model.layout == "decoder" else opening
         target_room, encodings = self.target_room(setup) - len(lead) - 1, []
         for record in records:
             source, target = tokenizer.encode_batch([record.source, space + record.targets[0]])
@@ -130,6 +128,13 @@ class TextToText(Task[Pair]):
                 "Raise the first, or lower the second."
             )
         return setup.length - targets
+
+
+def _opening(setup: Setup) -> list[int]:
+    """As the exported tokenizer has it: LLaMA and BART open a text, and GPT-2 and T5 do not."""
+    vocabulary, model = setup.vocabulary, setup.model
+    opens = vocabulary.bos != vocabulary.eos if model.layout == "decoder" else model.decoder_start == "eos"
+    return setup.opening if opens else []
 
 
 def _piece(source: np.ndarray, target: np.ndarray, setup: Setup) -> Piece:

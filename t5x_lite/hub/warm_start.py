@@ -37,29 +37,17 @@ def load_weights(
     missing = {name: weight for name, weight in wholes.items() if name not in found}
     _report(source.reference, missing, unused=stored.keys() - wholes.keys())
 
-    by_token = {name: weight for name, weight in found.items() if weight.axes[0] == "vocab"}
-    if any(stored[name] != weight.shape for name, weight in by_token.items()):
-        tokens = max(weight.shape[0] for weight in by_token.values())
-    known = None if tokens is None else _known_tokens(source)
-    renewed = by_token if known is not None and known < (tokens or 0) else {}
-    if any(weight.frozen for weight in renewed.values()):
-        logger.warning("The embedding is frozen, so the new tokens all keep the same vector.")
-
-    def is_stored_as_wanted(name: str, weight: Weight) -> bool:
-        held = {part: shape for part, shape in parts.items() if whole_name(part) == name} or {
-            name: stored[name]
-        }
-        return name not in renewed and held == {part: each.shape for part, each in weight.parts(name).items()}
-
+    renewed, known = _with_new_tokens(source, found, tokens)
     ready = {
-        part: each.sharding(mesh)
+        name: weight
         for name, weight in found.items()
-        if is_stored_as_wanted(name, weight)
-        for part, each in weight.parts(name).items()
+        if name not in renewed and _is_stored_so(name, weight, parts)
     }
-    arrays = source.read(ready)
+    arrays = source.read(
+        {name: weight.sharding(mesh) for name, weight in weights.items() if whole_name(name) in ready}
+    )
     for name, weight in found.items():
-        if not is_stored_as_wanted(name, weight):  # one at a time, since float32 may not fit
+        if name not in ready:  # one at a time, since the model may not fit in float32
             array = source.read({name: named_sharding(weight.axes, stored[name], mesh)})[name]
             if name in renewed:
                 renew = jax.jit(_with_new_rows, static_argnums=(1, 2), out_shardings=weight.sharding(mesh))
@@ -98,6 +86,27 @@ def _fitting(source: Pretrained, weights: Mapping[str, Weight]) -> dict[str, Wei
         else:
             logger.warning(f"{name} has another shape in {source.reference}, so it starts at random.")
     return found
+
+
+def _is_stored_so(name: str, weight: Weight, parts: Mapping[str, tuple[int, ...]]) -> bool:
+    """Whether a MODEL with these `parts` holds the weight in the form that is wanted."""
+    held = {part: shape for part, shape in parts.items() if whole_name(part) == name}
+    return held == {part: each.shape for part, each in weight.parts(name).items() if part != name}
+
+
+def _with_new_tokens(
+    source: Pretrained, weights: Mapping[str, Weight], tokens: int | None
+) -> tuple[list[str], int]:
+    """The weights that need rows for new tokens, and how many tokens are old."""
+    stored = source.shapes
+    by_token = {name: weight for name, weight in weights.items() if weight.axes[0] == "vocab"}
+    if any(stored[name] != weight.shape for name, weight in by_token.items()):
+        tokens = max(weight.shape[0] for weight in by_token.values())
+    if tokens is None or (known := _known_tokens(source)) >= tokens:
+        return [], 0
+    if any(weight.frozen for weight in by_token.values()):
+        logger.warning("The embedding is frozen, so the new tokens all keep the same vector.")
+    return list(by_token), known
 
 
 def _report(reference: str, missing: Mapping[str, Weight], unused: Iterable[str]) -> None:

@@ -9,11 +9,12 @@ import jax
 import numpy as np
 
 from t5x_lite.kernels.vocabulary_loss import CHUNK_LOGITS
+from t5x_lite.models.load import bytes_per_number
 from t5x_lite.models.stacks.base import Stack
 from t5x_lite.models.transformer import Transformer
 from t5x_lite.models.weights import Weight
 from t5x_lite.parallel.sharding import shard_size
-from t5x_lite.scaling.activations import StackLoad, bytes_per_number
+from t5x_lite.scaling.activations import StackLoad
 from t5x_lite.scaling.arrangement import Arrangement
 from t5x_lite.scaling.cost import Outline
 from t5x_lite.training.optimizers.update import initial_slots
@@ -75,12 +76,7 @@ class MemoryModel:
             for stack in (network.encoder, network.decoder)
             if stack is not None
         ]
-        # A teacher that is only read keeps nothing for a backward pass.
-        keeps_all = getattr(experiment.objective, "teacher_is_differentiated", True)
-        trained = {weight.whole or weight for weight in self._trained}
-        self._loads = [
-            self._load(stack) for stack in self._stacks if keeps_all or trained & set(jax.tree.leaves(stack))
-        ]
+        self._loads = [self._load(stack) for stack in self._stacks]
         self._shards = functools.cache(self._count_shards)
 
     def estimate(self, arrangement: Arrangement) -> Memory:

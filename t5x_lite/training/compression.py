@@ -64,11 +64,12 @@ def compress(
         del arrays
 
     written = open_model(out)
-    new_scores = evaluate(written, config_for_model(written, [], {}), listener)
-    result = {"out": out, "bytes_before": _bytes(old), "bytes_after": _bytes(new)}
-    result |= {"size_ratio": _bytes(new) / _bytes(old), "examples": scores.pop("examples")}
+    new_scores = evaluate(written, config_for_model(written, configs, overrides), listener)
+    result: dict[str, Any] = {"out": out, "bytes_before": _bytes(old), "bytes_after": _bytes(new)}
+    result["size_ratio"] = _bytes(new) / _bytes(old)
     for name, score in scores.items():
-        result |= {f"{name}_before": score, f"{name}_after": new_scores[name]}
+        is_count = isinstance(score, int)
+        result |= {name: score} if is_count else {f"{name}_before": score, f"{name}_after": new_scores[name]}
     return result
 
 

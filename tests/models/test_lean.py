@@ -3,10 +3,13 @@ import numpy as np
 import pytest
 
 from t5x_lite import InputError
+from t5x_lite.inference.cache import uncovered_part
+from t5x_lite.inference.search import Search
 from t5x_lite.models.compact import NF4_LEVELS, assembled, compacted
 from t5x_lite.models.inputs import Inputs
 from t5x_lite.models.transformer import Transformer
 from t5x_lite.models.weights import Networks
+from tests.inference.small import Writer, prompts, scores_of, tokens_of
 from tests.models.small import (
     LAYOUTS,
     assert_trees_close,
@@ -143,3 +146,14 @@ def test_a_prompt_that_pushes_a_row_past_the_positions_is_explained():
     networks, arrays = small_network(prompt_tokens=4)
     with pytest.raises(InputError, match=r"1 × 4 for prompts is past model.max_positions=32"):
         jax.eval_shape(lambda: networks.bind(arrays)["model"](Inputs(random_ids(1, 30))))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("layout", ["decoder", "encoder_decoder"])
+def test_cached_decoding_with_every_addition_equals_uncached(layout):
+    writer = Writer.of(layout=layout, prompt_tokens=3, lora_rank=2, adapter_width=2)
+    assert uncovered_part(writer.networks.bind(writer.weights)["model"]) is None
+    sources, search = prompts(5, 14, 1), Search(max_new_tokens=6, min_new_tokens=4, beams=2)
+    cached, uncached = (writer.decoder(cache=cache)(sources, search) for cache in (True, False))
+    assert tokens_of(cached) == tokens_of(uncached)
+    np.testing.assert_allclose(scores_of(cached), scores_of(uncached), atol=1e-4)

@@ -10,6 +10,7 @@ from t5x_lite.data.sources.fields import field_value
 from t5x_lite.data.surrogates import without_surrogates
 
 _WHOLE_NUMBER = re.compile(r"([-+]?\d+)\.0+")
+_SCIENTIFIC = re.compile(r"[-+]?\d\.\d+[eE][-+]\d\d")
 
 
 def cell(row: Row, column: str) -> Any:
@@ -38,10 +39,11 @@ def as_list(value: Any) -> list[Any]:
 
 
 def as_label(value: Any, column: str) -> str:
-    """One spelling for 1, "1" and 1.0, which is how pandas saves a column that once had a gap."""
+    """One spelling for 1, "1" and 1.0, as pandas saves a column that once had a gap, and NumPy's 1.0e+00."""
     label = as_text(value, column).strip()
     if not label or (isinstance(value, float) and label == "nan"):
         raise BadRow(f"it has nothing in the column {column!r}")
+    label = str(float(label)) if _SCIENTIFIC.fullmatch(label) else label
     whole = _WHOLE_NUMBER.fullmatch(label)
     return whole[1] if whole else label.lower() if isinstance(value, bool) else label
 

@@ -29,7 +29,18 @@ _TEXT_PAIRS = (
 )
 # "label" outranks the others. Two of the others in one file are ambiguous.
 _LABELS = (
-    *("labels", "gold_label", "class", "category", "target", "sentiment", "polarity", "intent", "topic"),
+    *(
+        "labels",
+        "label_id",
+        "gold_label",
+        "class",
+        "category",
+        "target",
+        "sentiment",
+        "polarity",
+        "intent",
+        "topic",
+    ),
     *("quality", "is_duplicate", "score", "similarity", "similarity_score", "rating", "stars"),
 )
 
@@ -100,8 +111,8 @@ def _texts(columns: Sequence[str], row: Row) -> tuple[str, ...]:
 def _labelled(texts: Sequence[str], column: str, glue: GlueTask | None, row: Row) -> Labelled:
     label = as_label(cell(row, column), column)
     example = Labelled(_texts(texts, row), glue.label_name(label) if glue else label, row.where)
-    if not any(example.texts):
-        raise BadRow(f"it has nothing in the column {texts[0]!r}")
+    if "" in example.texts and not glue:  # an empty text is part of GLUE as it is published
+        raise BadRow(f"it has nothing in the column {texts[example.texts.index('')]!r}")
     return example
 
 

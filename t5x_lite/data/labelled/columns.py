@@ -106,6 +106,10 @@ class Columns:
         return [text.strip() for text in texts if text.strip()]
 
     def _listed(self) -> str:
+        if len(self.names) == 1:
+            return (
+                f"It has the one column {self.names[0][:40]!r}. If it should have more, set data.delimiter."
+            )
         if not self.have_header:
             return f"It has no header, so its columns are 1 to {len(self.names)}."
         shown = ", ".join(name[:40] for name in self.names[:20])

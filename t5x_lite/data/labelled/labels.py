@@ -14,7 +14,7 @@ from t5x_lite.errors import InputError
 logger = logging.getLogger(__name__)
 
 _NUMBER = re.compile(r"[-+]?(\d+[.,]?\d*|\.\d+)([eE][-+]?\d+)?", re.ASCII)
-_WHOLE = re.compile(r"[-+]?\d+")
+_WHOLE = re.compile(r"[-+]?[0-9]+")
 _FEW_LABELS = 20
 
 
@@ -47,6 +47,7 @@ def scores(examples: Sequence[Labelled]) -> np.ndarray:
 
 def find_labels(examples: Sequence[Labelled]) -> tuple[str, ...]:
     """In order, numbers by value. Spellings that differ only in case are one label."""
+    _check_for_strays(examples)
     spellings: dict[str, str] = {}
     for label, _ in Counter(example.label for example in examples).most_common():
         if (usual := spellings.setdefault(label.casefold(), label)) != label:
@@ -62,7 +63,21 @@ def find_labels(examples: Sequence[Labelled]) -> tuple[str, ...]:
             f"Nearly every example has a label of its own, such as {shown(examples[0].label)} at "
             f"{examples[0].where}. Check objective.label_column, or for scores set objective.regression=True."
         )
+    counts = Counter(example.label.casefold() for example in examples)
+    lone = [example for example in examples if counts[example.label.casefold()] == 1]
+    if lone and len(examples) > _FEW_LABELS * len(labels):
+        logger.warning(f"{lone[0].where} alone has the label {shown(lone[0].label)}. Is it a typing mistake?")
     return labels
+
+
+def _check_for_strays(examples: Sequence[Labelled]) -> None:
+    """Among numbers, "N/A", a total or a second header would silently become a class."""
+    strays = [example for example in examples if not _NUMBER.fullmatch(example.label)]
+    if 0 < 4 * len(strays) <= len(examples):
+        raise InputError(
+            f"{strays[0].where}: the label {shown(strays[0].label)} stands among numbers. Mend the row, or if it "
+            "is a label too, list all in objective.labels."
+        )
 
 
 def in_order(labels: Collection[str]) -> tuple[str, ...]:

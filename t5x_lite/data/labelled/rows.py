@@ -1,12 +1,14 @@
 """From what `data.train` names to rows with all their fields, and from rows to examples."""
 
 import logging
+import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple, TypeVar
 
+from t5x_lite.data.overlap import warn_of_mixed_splits
 from t5x_lite.data.sources.document import Fault
-from t5x_lite.data.sources.lines import Span
+from t5x_lite.data.sources.lines import Span, head_text
 from t5x_lite.data.sources.listing import list_files
 from t5x_lite.data.sources.records import BINARY_FORMATS, format_of, read_records
 from t5x_lite.data.sources.settings import ReadSettings
@@ -17,6 +19,8 @@ from t5x_lite.storage.paths import AnyPath
 logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
+
+_DECIMAL_COMMA = re.compile(r";-?\d+,\d+(?:;|$)|^-?\d+,\d+;")
 
 
 class Row(NamedTuple):
@@ -35,6 +39,7 @@ def files_of(sources: Sequence[str], settings: ReadSettings) -> dict[AnyPath, Sp
         if not source.strip():
             raise InputError("A data source is an empty string. Name a file, a folder, a glob or tfds:NAME.")
         files |= tfds_shards(source) if is_tfds(source) else dict.fromkeys(list_files(source, settings))
+    warn_of_mixed_splits(", ".join(sources), map(str, files))
     return files
 
 
@@ -49,6 +54,8 @@ def rows_of(
     form = "tsv" if form == "text" else form
     is_table = form in ("csv", "tsv")
     settings = replace(settings, format=form, text_field=None if form in BINARY_FORMATS else column or None)
+    if form == "csv" and not settings.delimiter and _has_decimal_commas(path, settings):
+        settings = replace(settings, delimiter=";")
     records = list(read_records(path, settings, span))
     if is_table and settings.header is None and records and _is_named_by_sentences(records[0][1]):
         records = list(read_records(path, replace(settings, header=False)))
@@ -79,6 +86,12 @@ def not_empty(examples: list[T], sources: Sequence[str]) -> list[T]:
     if not examples:
         raise InputError(f"There are no examples in {', '.join(sources)}.")
     return examples
+
+
+def _has_decimal_commas(path: AnyPath, settings: ReadSettings) -> bool:
+    """With no header, "a;b;3,8" splits as evenly at its comma as at its semicolons."""
+    lines = head_text(path, settings).strip().split("\n")
+    return 3 * sum(bool(_DECIMAL_COMMA.search(line)) for line in lines) > len(lines)
 
 
 def _is_named_by_sentences(record: Any) -> bool:

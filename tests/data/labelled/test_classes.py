@@ -33,6 +33,7 @@ def labelled(*labels):
         ("a.csv", f",Review,Liked\n0,{A},1.0\n1,{B},0.0\n2,{C},0.0\n"),
         ("a.csv", f"user_id;what they said;mood\nx;{A};1\ny;{B};0\nz;{C};0\n".encode("utf-16")),
         ("a.csv", f"7,1,{A}\n8,0,{B}\n9,0,{C}\n"),
+        ("a.csv", f"{A},1.000e+00\n{B},0.000e+00\n{C},0.000e+00\n"),
         ("collection", f"1\t{A}\n0\t{B}\n0\t{C}\n"),
         ("a.tsv.gz", gzip.compress(f"text\tlabel\n{A}\t1\n{B}\t0\n{C}\t0".encode())),
         ("a.jsonl", [{"title": D, "text": text, "label": int(label), "stars": 3} for (text,), label in ONE]),
@@ -190,7 +191,33 @@ def test_scores_are_told_from_labels():
     assert scores(labelled("1", "2,5")).tolist() == [1, 2.5]
 
 
-@pytest.mark.parametrize(("labels", "message"), [("aaa", "nothing to learn"), (range(30), "of its own")])
+@pytest.mark.parametrize(
+    ("labels", "message"),
+    [
+        ("aaa", "nothing to learn"),
+        (range(30), "of its own"),
+        ("01?0", r"line 4: the label '\?' stands among"),
+    ],
+)
 def test_a_column_that_holds_no_labels(labels, message):
     with pytest.raises(InputError, match=message):
         find_labels(labelled(*map(str, labels)))
+
+
+def test_a_label_of_one_example_among_many_is_pointed_out(caplog):
+    assert find_labels(labelled(*["bad", "good"] * 40, "god")) == ("bad", "god", "good")
+    assert "line 82 alone has the label 'god'" in caplog.text
+
+
+def test_a_decimal_comma_is_no_delimiter_and_a_total_is_no_pair(tmp_path):
+    content = f"{A};{B};4,75\n{C};{D};0,5\n"
+    assert read(tmp_path, "a.csv", content) == [((A, B), "4,75"), ((C, D), "0,5")]
+    with pytest.raises(InputError, match="line 3: it has nothing in the column '2'"):
+        read(tmp_path, "a.csv", f"{content}Total;;5,25\n")
+
+
+def test_a_folder_of_several_splits_is_pointed_out(tmp_path, caplog):
+    for name in ("train.csv", "dev.csv"):
+        saved(tmp_path, name, f"text,label\n{A},1\n")
+    assert len(read_labelled([str(tmp_path)], PLAIN)) == 2
+    assert "also dev.csv" in caplog.text

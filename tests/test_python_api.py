@@ -11,6 +11,7 @@ from tests.labelled import write_classes
 from tests.runs import SMALL, write_text
 
 PAGE = Path(__file__).parents[1] / "docs" / "python.md"
+SMALL_TUNING = {name: SMALL[name] for name in ("mesh.data", "data.length", "train.batch_size")}
 
 
 def test_the_pages_examples_run(tmp_path, monkeypatch, capsys):
@@ -22,7 +23,7 @@ def test_the_pages_examples_run(tmp_path, monkeypatch, capsys):
     load_config = t5x_lite.load_config
 
     def shrunken(*configs, overrides):
-        small = {"mesh.data": 1, "train.batch_size": 8} if "init_from" in overrides else SMALL
+        small = SMALL_TUNING if "init_from" in overrides else SMALL
         return load_config(*configs, overrides=overrides | small)
 
     monkeypatch.setattr(t5x_lite, "load_config", shrunken)

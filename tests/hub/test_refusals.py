@@ -152,7 +152,7 @@ def test_a_mistyped_path_never_reaches_the_hub(reference, message, tmp_path, mon
         ("t5_1_1:tiny", {"scale_output": True}, "T5, lacks model.scale_output=true"),
         ("bart:tiny", {"tie_embeddings": False}, "BART, lacks model.tie_embeddings=false"),
         ("albert:tiny", {"qk_norm": True}, "ALBERT, lacks model.qk_norm=true"),
-        ("roberta:tiny", {"token_types": 0}, "RoBERTa, lacks model.token_types=0"),
+        ("roberta:tiny", {"embedding_norm": False}, "RoBERTa, lacks model.embedding_norm=false"),
         ("bert:tiny", {"norm_place": "pre"}, "BERT, lacks model.norm_place=pre"),
     ],
 )

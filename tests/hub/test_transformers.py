@@ -187,6 +187,7 @@ def test_a_pickle_of_more_than_tensors_is_refused(tmp_path, tokenizer_folder):
         ("bert:tiny", {"tie_embeddings": False}, "BertForPreTraining"),
         ("roberta:tiny", {"activation": "gelu_tanh"}, "BertForMaskedLM"),
         ("roberta:tiny", {"position_offset": 5}, "RobertaForMaskedLM"),
+        ("roberta:tiny", {"token_types": 0}, "DebertaV2ForMaskedLM"),
         ("bart:tiny", {"position_offset": 0, "output_bias": True}, "BartForConditionalGeneration"),
         ("t5:tiny", {"activation": "gelu", "gated_mlp": True}, "T5ForConditionalGeneration"),
         ("albert:tiny", {"tie_embeddings": False}, "AlbertForPreTraining"),

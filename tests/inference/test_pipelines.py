@@ -4,8 +4,9 @@ import numpy as np
 import pytest
 
 from t5x_lite import load_model, train
+from tests.hub.folders import classify
 from tests.inference.heads import ONE_DEVICE, TEXTS, folder_of  # noqa: F401
-from tests.labelled import WRITERS, sentences, small_task, write_lines
+from tests.labelled import MOODS, WRITERS, sentences, small_task, write_lines
 
 pytestmark = pytest.mark.slow
 
@@ -13,20 +14,24 @@ UNSEEN = list(sentences(24, seed=1))
 NEW_TEXTS = [" ".join(words) for words, _, _ in UNSEEN]
 
 
-def tuned(preset, task, folder, data=None):
+def tuned(preset, task, folder, data=None, **overrides):
     """Our model, and the folder that it was exported to."""
     data = data or WRITERS[task](folder)
-    train(small_task(preset, task, str(data), train__epochs=12), folder / "run")
+    train(small_task(preset, task, str(data), train__epochs=12, **overrides), folder / "run")
     model = load_model(folder / "run", overrides=ONE_DEVICE)
     model.export(folder / "out")
     return model, str(folder / "out")
 
 
-@pytest.mark.parametrize("preset", ["bert:tiny", "gpt2:tiny", "t5:tiny"])
-def test_labels(preset, tmp_path):
+@pytest.mark.parametrize(("family", "untrained_head"), [("bert", None), ("gpt2", "none"), ("t5", "tanh")])
+def test_labels(family, untrained_head, folder_of, tmp_path):  # noqa: F811
     from transformers import pipeline
 
-    model, folder = tuned(preset, "classify", tmp_path)
+    if untrained_head:
+        folder = folder_of(family, task=classify(untrained_head, tuple(MOODS)), num_layers=1)
+        model = load_model(folder, overrides=ONE_DEVICE)
+    else:
+        model, folder = tuned(f"{family}:tiny", "classify", tmp_path)
     inputs = [*NEW_TEXTS, *zip(NEW_TEXTS[:4], NEW_TEXTS[4:8], strict=True)]
     ours = model.predict(inputs)
     asked = [each if isinstance(each, str) else {"text": each[0], "text_pair": each[1]} for each in inputs]
@@ -35,7 +40,7 @@ def test_labels(preset, tmp_path):
         assert mine["probabilities"] == pytest.approx(
             {each["label"]: each["score"] for each in theirs}, abs=1e-4
         )
-    assert {result["label"] for result in ours} == {"glad", "sad"}
+    assert np.std([result["probabilities"]["glad"] for result in ours]) > 1e-3
 
     right = np.mean([result["label"] == label for result, (_, label, _) in zip(ours, UNSEEN, strict=False)])
     held_out = WRITERS["classify"](tmp_path, "unseen", count=24, seed=1)
@@ -56,7 +61,8 @@ def test_scores(tmp_path):
 def test_entities(tmp_path):
     from transformers import pipeline
 
-    model, folder = tuned("bert:tiny", "tag", tmp_path)
+    # With any other kind, the pipeline only guesses where words start.
+    model, folder = tuned("bert:tiny", "tag", tmp_path, tokenizer__kind="wordpiece")
     ours = [result["entities"] for result in model.predict(NEW_TEXTS)]
     assert sum(map(len, ours)) > 10
     theirs = pipeline("token-classification", folder, aggregation_strategy="first")(NEW_TEXTS)

@@ -26,10 +26,10 @@ class MaskDecoding(MaskedLM):
         return super().networks(model) | {"mask_decoder": MaskDecoder(model)}
 
     def loss(self, networks: Mapping[str, Any], batch: Batch, step: Step) -> dict[str, Term]:
-        model, (inputs, _) = networks["model"], model_inputs(batch)
-        seeds = branch(step.dropout_seeds, 0)
+        model, seeds = networks["model"], branch(step.dropout_seeds, 0)
+        inputs, aligned = model.prompted(model_inputs(batch)[0])
         hidden = networks["mask_decoder"](model.encoder, model.embed(inputs), inputs, seeds)
-        return {"token": self.token_term(model, hidden, batch)}
+        return {"token": self.token_term(model, aligned(hidden), batch)}
 
     def flops(self, model: ModelSettings, shapes: Shapes) -> float:
         window = model.window_of(model.num_layers - 1)

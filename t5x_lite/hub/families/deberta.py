@@ -79,6 +79,11 @@ class _DebertaLike(Family):
             "max_relative_positions": keys["distance_span"],
         }
 
+    def caveat(self, settings: ModelSettings, class_name: str) -> str | None:
+        if settings.positions == "learned" or not class_name.endswith("ForMaskedLM"):
+            return None
+        return f"{class_name} has no enhanced mask decoder, so its loss is that of mlm and not of mlm_emd."
+
     def tables(self, settings: ModelSettings) -> dict[str, str]:
         # Microsoft's files keep the mask decoder's positions here, and Transformers passes over them.
         is_free = settings.positions != "learned"

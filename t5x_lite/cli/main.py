@@ -2,6 +2,7 @@
 
 import argparse
 import importlib
+import io
 import os
 import signal
 import sys
@@ -50,6 +51,8 @@ def build_parser() -> argparse.ArgumentParser:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # users' text may not fit the locale's encoding
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         words, overrides = split_overrides(sys.argv[1:] if argv is None else argv)
         arguments = build_parser().parse_args(words)

@@ -36,13 +36,13 @@ def seconds(run: Callable[[], object]) -> float:
     return time.perf_counter() - started
 
 
-def compare(name: str, tokens: int, turns: int) -> None:
+def compare(name: str, tokens: int, turns: int, only_beams: bool) -> None:
     from t5x_lite.inference.generate import Generator
     from t5x_lite.training.loading import load_model
     from tests.inference.peer import Peer
 
     generator, peer = Generator(load_model(name)[0]), Peer(name)
-    for count, beams in CASES:
+    for count, beams in CASES[-1:] if only_beams else CASES:
         prompts = PROMPTS[name][:count]
 
         def ours(prompts: list[str] = prompts, beams: int = beams) -> list[list[int]]:
@@ -67,7 +67,8 @@ if __name__ == "__main__":
     parser.add_argument("models", nargs="*", default=list(PROMPTS), help=f"of {', '.join(PROMPTS)}")
     parser.add_argument("--tokens", type=int, default=32)
     parser.add_argument("--turns", type=int, default=3)
+    parser.add_argument("--only-beams", action="store_true")
     arguments = parser.parse_args()
     keep_freed_memory()  # as the command does; PyTorch shares the setting
     for model in arguments.models:
-        compare(model, arguments.tokens, arguments.turns)
+        compare(model, arguments.tokens, arguments.turns, arguments.only_beams)

@@ -39,8 +39,6 @@ def uncovered_part(model: Transformer) -> str | None:
     """What keeps a model from using the cache, if anything: a part that may mix tokens in its own way."""
     settings, stack = model.settings, model.decoder
     assert stack is not None
-    if getattr(model, "prompt", None) is not None:
-        return "prompt tuning"
     if type(stack) is not Stack:
         return f"model.stack={settings.stack}"
     if type(stack.layers) is not Block:
@@ -51,6 +49,10 @@ def uncovered_part(model: Transformer) -> str | None:
 class Cached:
     def __init__(self, model: Transformer, layers: Sequence[Block], prompts: Prompts) -> None:
         assert model.decoder is not None
+        if prompts.source is None:  # a tuned prompt is read as the first tokens
+            row, _ = model.prompted(Inputs(prompts.ids, prompts.lengths))
+            assert row.lengths is not None
+            prompts = replace(prompts, ids=row.ids, lengths=row.lengths)
         self.model, self.stack, self.prompts, self.settings = model, model.decoder, prompts, model.settings
         self.layers = [layers[index % len(layers)] for index in range(self.stack.depth)]
         self.width = 0 if prompts.source is not None else prompts.ids.shape[1]

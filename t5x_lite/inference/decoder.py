@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 
@@ -115,16 +116,14 @@ class Decoder:
         (model, layers), ids, lengths, source = bound, batch["ids"], batch["lengths"], None
         if self._has_encoder:
             source, start = Inputs(ids, lengths), getattr(self._vocabulary, self._settings.decoder_start)
-            ids, lengths = jax.numpy.full_like(ids[:, :1], start), jax.numpy.ones_like(lengths)
+            ids, lengths = jnp.full_like(ids[:, :1], start), jnp.ones_like(lengths)
         prompts = Prompts(ids, lengths, source, self._prefix, search.beams, search.max_new_tokens)
         width = bucket(ids.shape[1] + prompts.room - 1, last_position(self._settings))
         stepper: Stepper = Cached(model, layers, prompts) if layers else WholeRows(model, prompts, width)
         rules = Rules(search, prompts, batch["limits"], batch["minimums"], self._vocabulary.size)
-        return (
-            beam_search(stepper, rules)
-            if search.beams > 1
-            else (sample(stepper, rules, batch["seeds"]), None)
-        )
+        if search.beams > 1:
+            return beam_search(stepper, rules)
+        return sample(stepper, rules, batch["seeds"]), None
 
     def _check(self, sources: Sequence[Ids], search: Search) -> None:
         longest, size = last_position(self._settings), self._vocabulary.size

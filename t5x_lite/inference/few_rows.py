@@ -48,8 +48,9 @@ class _Transposed(nnx.Module):
 
 
 def _is_plain(part: Any) -> bool:
-    """A projection that is one matrix and perhaps a bias: neither adapted nor quantized."""
-    return type(part) is Linear and len(jax.tree.leaves(part)) == 1 + (part.bias is not None)
+    """A projection that is one matrix and perhaps a bias: neither adapted nor compressed."""
+    is_bare = type(part) is Linear and part.lora is None and part.adapter is None
+    return is_bare and isinstance(part.kernel.get_value(), jax.Array)
 
 
 def _product(matrix: jax.Array, x: jax.Array) -> jax.Array:

@@ -24,6 +24,8 @@ class Generator:
 
     def __init__(self, model: LoadedModel, *, batch_size: int = 8) -> None:
         require_a_writer(model)
+        if not isinstance(batch_size, int) or batch_size < 1:
+            raise InputError(f"batch_size cannot be {batch_size!r}. It should be a whole number from 1 up.")
         self._tokenizer, self._framing, self._context = model.tokenizer, model.framing, model.context
         self._has_encoder = model.settings.layout == "encoder_decoder"
         self._is_bounded = last_position(model.settings) is not None
@@ -48,10 +50,8 @@ class Generator:
 
     def search(self, options: Mapping[str, Any]) -> Search:
         """The user's options, over the model's own."""
-        defaults = dict(self._defaults)
-        if "min_new_tokens" in defaults and isinstance(
-            most := options.get("max_new_tokens", Search.max_new_tokens), int
-        ):
+        defaults, most = dict(self._defaults), options.get("max_new_tokens", Search.max_new_tokens)
+        if "min_new_tokens" in defaults and isinstance(most, int):
             defaults["min_new_tokens"] = min(defaults["min_new_tokens"], max(most, 0))
         return build(Search, defaults | dict(options))
 
@@ -59,9 +59,8 @@ class Generator:
         """The ids that the model reads. An empty prompt starts a document."""
         if not isinstance(prompt, str):
             raise InputError(f"A prompt should be a text, not {prompt!r}.")
-        return self._framing.suited_to(prompt).ids(prompt, self._tokenizer) or [
-            document_opening(self._tokenizer.vocabulary)
-        ]
+        ids = self._framing.suited_to(prompt).ids(prompt, self._tokenizer)
+        return ids or [document_opening(self._tokenizer.vocabulary)]
 
     def outputs(self, sources: Sequence[list[int]], search: Search) -> list[list[Output]]:
         return self._decode(sources, search)

@@ -7,4 +7,4 @@ def last_position(settings: ModelSettings) -> int | None:
     """The most tokens that a stack can read, or None where its positions go on for ever."""
     if settings.positions != "learned" or settings.max_positions is None:
         return None
-    return settings.max_positions - (getattr(settings, "prompt_tokens", None) or 0)
+    return settings.max_positions - (settings.prompt_tokens or 0)

@@ -10,6 +10,7 @@ from jax.sharding import Mesh
 from t5x_lite.data.tokenizers.base import Tokenizer
 from t5x_lite.inference.batching import on_mesh
 from t5x_lite.inference.framing import Framing
+from t5x_lite.inference.limits import last_position
 from t5x_lite.models.settings import ModelSettings
 from t5x_lite.models.weights import Arrays, Networks
 
@@ -29,7 +30,7 @@ class LoadedModel:
     @property
     def context(self) -> int:
         """The longest sequence that it was made for."""
-        return self.settings.max_positions or self.length
+        return last_position(self.settings) or self.settings.max_positions or self.length
 
     def compile(self, function: Callable[..., Any]) -> Callable[[Mapping[str, np.ndarray]], Any]:
         """Jits `function(networks, batch)` on the mesh. Each of its results has a row for each of the batch's."""

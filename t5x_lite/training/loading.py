@@ -97,7 +97,7 @@ def _mesh_settings(source: Pretrained, experiment: Experiment) -> MeshSettings:
 
 def _runnable(source: Pretrained, program: Program) -> Networks:
     """An encoder that was published without the heads of its pretraining still gives hidden states."""
-    lacking = program.networks.weights.keys() - source.shapes.keys()
+    lacking = program.networks.wholes.keys() - source.shapes.keys()
     if program.model.layout == "encoder" and any(
         name.startswith(("model.head.", "generator.")) for name in lacking
     ):

@@ -12,6 +12,7 @@ from t5x_lite.models.attention import ATTENTIONS
 from t5x_lite.models.blocks import BLOCKS
 from t5x_lite.models.positions import POSITIONS
 from t5x_lite.models.stacks import STACKS
+from t5x_lite.models.weights import initialize
 from t5x_lite.parallel.mesh import MeshSettings
 from tests.inference.small import ONE_DEVICE, VOCABULARY, Writer, prompts, scores_of, tokens_of
 
@@ -55,6 +56,7 @@ VARIANTS = {
     "bands": {"attention": "banded", "window": 3, "full_attention_every": 2, "positions": "alibi"},
     "grouped heads": {"num_heads": 4, "num_kv_heads": 2, "qk_norm": True, "positions": "rotary"},
     "shared": {"share_layers": True, "norm_place": "parallel", "embedding_dim": 4, "embedding_norm": True},
+    "tuned": {"prompt_tokens": 3, "lora_rank": 2, "lora_targets": ("query",), "adapter_width": 2},
     "scanned": {
         "layout": "encoder_decoder",
         "num_decoder_layers": 3,
@@ -102,6 +104,13 @@ def test_every_other_part_writes_as_it_was_trained(key, name, caplog):
         decoder = writer.decoder()
     assert (f"does not cover model.{key}={name}" in caplog.text) != looks_both_ways
     assert_scored_as_in_training(writer, decoder(SOURCES, BEAMS))
+
+
+@slow
+def test_quantized_weights_use_the_cache():
+    networks = Writer.of(weight_bits=8, init_std=0.3).networks
+    writer = Writer(networks, initialize(networks.weights, 0, ONE_DEVICE))
+    assert_scored_as_in_training(writer, writer.decoder()(SOURCES, BEAMS))
 
 
 def test_a_sharded_model_writes_the_same():

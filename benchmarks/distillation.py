@@ -48,7 +48,7 @@ if __name__ == "__main__":
     parser.add_argument("--teacher", required=True, metavar="MODEL")
     parser.add_argument("--workdir", type=Path, required=True)
     parser.add_argument("--layers", type=int, default=1, help="the student's")
-    parser.add_argument("--steps", type=int, default=200)
+    parser.add_argument("--steps", type=int, default=150)
     parser.add_argument("--ways", nargs="+", choices=WAYS, default=list(WAYS))
     arguments = parser.parse_args()
     keep_freed_memory()

@@ -34,7 +34,7 @@ SIZES = {
         FAMILY,
         QUICK,
         shape(2, 64, 4, 64, embedding_dim=24, bottleneck_dim=32, head_dim=8, stacked_mlps=2),
-        {"data": {"length": 32}, "train": {"batch_size": 32, "steps": 600}},
+        {"data": {"length": 32}, "train": {"batch_size": 32, "steps": 400}},
     ],
     "compact": [*_FULL_SIZE, {"model": {"stacked_mlps": 2, "bottleneck_values": True}}],
     "base": [*_FULL_SIZE, {"model": {"stacked_mlps": 4}}],

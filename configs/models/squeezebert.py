@@ -14,7 +14,7 @@ from t5x_lite.config.small_presets import QUICK
 FAMILY = {"model": {"block": "grouped", "groups": 4}, "objective": {"name": "mlm_sop"}}
 
 SIZES = {
-    "tiny": ["bert:tiny", FAMILY, QUICK, {"model": {"mlp_dim": 256}}],
+    "tiny": ["bert:tiny", FAMILY, QUICK, {"model": {"mlp_dim": 256}, "train": {"steps": 500}}],
     "base": [
         "bert:base",
         FAMILY,

@@ -1,5 +1,6 @@
 """Runs that train few parameters, and compressed models, as MODELs."""
 
+import json
 import shutil
 
 import jax
@@ -8,8 +9,9 @@ import pytest
 
 from t5x_lite import InputError, load_config, train
 from t5x_lite.checkpoints.checkpoint import Checkpoint, Progress, Saver
-from t5x_lite.checkpoints.run_directory import RunDirectory
+from t5x_lite.checkpoints.run_directory import Record, RunDirectory
 from t5x_lite.checkpoints.settings import CheckpointSettings
+from t5x_lite.cli.main import main
 from t5x_lite.hub.export import export
 from t5x_lite.hub.opening import open_model
 from t5x_lite.hub.warm_start import load_weights
@@ -143,3 +145,28 @@ def test_a_compression_that_gains_nothing_is_refused(finished_run, tmp_path, how
     with pytest.raises(InputError, match="not an empty folder"):
         compress(open_model(str(finished_run)), str(finished_run), bits=8)
     assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.slow
+def test_frozen_weights_are_kept_in_a_bucket_too(bucket):
+    run, values = RunDirectory(f"{bucket}/run"), jax.numpy.arange(4.0)
+    run.write_record(Record({}, {}))
+    (run.checkpoints / "frozen" / "from a killed start").write_bytes(b"x")
+    for step in (1, 2):
+        with run.claim():
+            saver = Saver(run, CheckpointSettings(keep=1))
+            saver.save(Progress(step), {"w": -values}, {}, {"f": values})
+            saver.close()
+    assert run.steps() == [2]
+    np.testing.assert_array_equal(Checkpoint(run.checkpoints, 2).read("weights", {"f": HERE})["f"], values)
+
+
+@pytest.mark.slow
+def test_it_generates_what_its_export_does(qlora_run, tmp_path, capsys):
+    export(open_model(str(qlora_run)), tmp_path)
+    texts = []
+    for model in (qlora_run, tmp_path):
+        flags = ["--prompt=Ba", "--max-new-tokens=4", "--min-new-tokens=4", "--config.mesh.data=1", "--json"]
+        assert main(["generate", str(model), *flags]) == 0
+        texts.append(json.loads(capsys.readouterr().out)[0]["text"])
+    assert texts[0] == texts[1] != ""

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from t5x_lite.cli import options, predict_inputs
+from t5x_lite.errors import InputError
 from t5x_lite.training.host_memory import keep_freed_memory
 
 _OPTIONS = ("top", "pooling", "normalize", "batch_size")
@@ -37,17 +38,25 @@ def run(arguments: argparse.Namespace) -> None:
     keep_freed_memory()
     predict_inputs.check(arguments)
 
+    import jax
+
     from t5x_lite.cli.terminal import Display
     from t5x_lite.config.validate import to_tree
     from t5x_lite.inference.predict import Predicting
+    from t5x_lite.training.compiler import is_out_of_memory
     from t5x_lite.training.loading import load_model
 
     model, experiment = load_model(arguments.model, arguments.config, options.typed_overrides(arguments))
     predicting = Predicting(model, to_tree(experiment)["objective"], arguments.job)
     inputs, ids = predict_inputs.read(arguments, experiment, asks=predicting.name == "answer")
     asked = {name: value for name in _OPTIONS if (value := getattr(arguments, name)) is not None}
-    with Display() as display:
-        results = predicting(inputs, asked, display.preparing)
+    try:
+        with Display() as display:
+            results = predicting(inputs, asked, display.preparing)
+    except jax.errors.JaxRuntimeError as error:
+        if not is_out_of_memory(error):
+            raise
+        raise InputError("A batch does not fit in memory. Lower --batch-size or data.length.") from error
     if any(ids):
         results = [{"id": name} | result for name, result in zip(ids, results, strict=True)]
     if arguments.json:

@@ -11,6 +11,7 @@ import numpy as np
 from flax import nnx
 from jaxtyping import Array, Float
 
+from t5x_lite.data.surrogates import without_surrogates
 from t5x_lite.data.tokenizers.frames import frame_for
 from t5x_lite.errors import InputError
 from t5x_lite.inference.framing import encode_with_specials
@@ -37,6 +38,7 @@ class AttentionMap:
 
 def attention_maps(model: LoadedModel, text: str, target: str | None = None) -> list[AttentionMap]:
     """An encoder-decoder's decoder reads `target`, or else what the model writes for `text`."""
+    text, target = without_surrogates(text), target and without_surrogates(target)
     source = _source(model, text)
     rows = {"source": source, "target": _target(model, text, target)}
     for name, ids in rows.items():

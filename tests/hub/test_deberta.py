@@ -6,12 +6,14 @@ import jax
 import numpy as np
 import pytest
 
+from t5x_lite.data.tokenizers.loading import load_tokenizer
 from t5x_lite.errors import InputError
 from t5x_lite.hub.export import export
 from t5x_lite.hub.opening import open_model
 from t5x_lite.models.inputs import Inputs
 from t5x_lite.models.positions.distances import table_rows
 from t5x_lite.models.settings import ModelSettings
+from tests.data.tokenizers.samples import prose, sentencepiece_file
 from tests.hub.conftest import VOCAB_SIZE
 from tests.hub.folders import arrays_of, assert_same_arrays, edit_config, read_tensors, write_tensors
 from tests.hub.parity import UNOPTIMIZED, Probe, assert_close, load_whole
@@ -135,3 +137,14 @@ def test_options_that_we_lack_are_refused_by_name(name, value, exported):
     edit_config(folder, **{name: value})
     with pytest.raises(InputError, match=f"{name}=.* is not supported"):
         open_model(str(folder))
+
+
+def test_microsofts_sentencepiece_file_gets_its_mask_after_the_last_piece(tmp_path):
+    specials = {"pad": "[PAD]", "bos": "[CLS]", "eos": "[SEP]", "unk": "[UNK]"}
+    options = {f"{role}_id": index for index, role in enumerate(specials)}
+    options |= {f"{role}_piece": name for role, name in specials.items()}
+    reference = sentencepiece_file(tmp_path / "spm.model", **options)
+    (tmp_path / "config.json").write_text('{"model_type": "deberta-v2"}')
+    tokenizer, text = load_tokenizer(tmp_path), prose(1)[0].splitlines()[0]
+    assert [getattr(tokenizer.vocabulary, role) for role in ("pad", "bos", "eos", "mask")] == [0, 1, 2, 400]
+    assert list(tokenizer.encode(text)) == reference.encode(text)

@@ -13,7 +13,7 @@ from t5x_lite.hub.opening import open_model
 
 pytestmark = pytest.mark.slow
 
-LONG = "Kiba dolu mesa tive ro. " * 6
+LONG = "Kiba dolu mesa tive ro. " * 3
 
 
 @pytest.fixture(scope="module")
@@ -32,11 +32,11 @@ def requests(*arguments):
 
 def test_loglikelihood(models):
     ours, peer = models
-    encode, start = peer.tokenizer.encode, peer.tokenizer.eos_token_id
+    encode = peer.tokenizer.encode  # it opens each text with <s>
     word = encode(LONG + "Kiba")[len(encode(LONG.rstrip())) :]
     expected = [
         peer.score_texts("Kiba dolu", " mesa"),
-        peer.score([start], encode("Dolu")),
+        peer.score_texts("", "Dolu"),
         peer.score(encode(LONG.rstrip())[len(word) - 33 :], word),
     ]
     found = ours.loglikelihood(requests(("Kiba dolu ", "mesa"), ("", "Dolu"), (LONG, "Kiba")))
@@ -45,7 +45,7 @@ def test_loglikelihood(models):
 
 def test_rolling_loglikelihood(models):
     ours, peer = models
-    row = [peer.tokenizer.eos_token_id, *peer.tokenizer.encode(LONG)]
+    row = peer.tokenizer.encode(LONG)
     assert 33 < len(row) <= 65
     expected = peer.score(row[:1], row[1:33])[0] + peer.score(row[-33:33], row[33:])[0]
     assert ours.loglikelihood_rolling(requests((LONG,), ("",))) == [pytest.approx(expected, abs=1e-3), 0]

@@ -64,7 +64,8 @@ class Lengthened(Pretrained):
         return arrays | {name: again[local] for name, local in wanted.items()}
 
     def _grows(self, stored: tuple[int, ...], wanted: tuple[int, ...]) -> bool:
-        is_learned = self.config["model"].get("positions") == "learned"
+        # With no positions of its own, a model may still have a mask decoder's.
+        is_learned = self.config["model"].get("positions") in ("learned", "none")
         return is_learned and stored[0] < wanted[0] and stored[1:] == wanted[1:]
 
 

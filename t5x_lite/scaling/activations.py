@@ -3,11 +3,9 @@
 from dataclasses import dataclass
 
 from t5x_lite.models.depth import KEPT
-from t5x_lite.models.load import Held, Load, bytes_per_number
+from t5x_lite.models.load import Held, Load
 from t5x_lite.models.settings import ModelSettings
 from t5x_lite.models.stacks import STACKS
-
-__all__ = ["StackLoad", "bytes_per_number"]
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""Self-attention in which each block of queries lists the few blocks of keys that it reads.
+"""Attention in which each block of queries lists the few blocks of keys that it reads.
 
 Blocks are gathered a batch of tiles at a time, and again for the backward pass, so no logits are stored.
 """
@@ -49,8 +49,8 @@ class _Tiles(NamedTuple):
 
 def attend_to_blocks(
     query: Float[Array, "batch length heads dim"],
-    key: Float[Array, "batch length key_heads dim"],
-    value: Float[Array, "batch length key_heads dim"],
+    key: Float[Array, "batch keys key_heads dim"],
+    value: Float[Array, "batch keys key_heads dim"],
     blocks: Int[Array, "#batch #heads query_blocks listed"],
     ranges: Sequence[Ranges],
     *,
@@ -86,13 +86,13 @@ def _on_one_device(
     padded, count = per_row * size, batch * heads * per_row
 
     def in_blocks(x: jax.Array) -> jax.Array:
-        return pad_to(x, 1, padded).swapaxes(1, 2).reshape(count, size, dim)
+        return pad_to(x, 1, round_up(x.shape[1], size)).swapaxes(1, 2).reshape(-1, size, dim)
 
     bounds = jnp.moveaxis(pad_to(bounds, 2, padded).reshape(batch, 1, -1, per_row, size), 3, 2)
     tiles = _Tiles(
         queries=in_blocks(query),
         blocks=blocks.reshape(count, listed),
-        first=jnp.arange(count) // per_row * per_row,
+        first=jnp.arange(count) // per_row * -(-key.shape[1] // size),
         ranges=jnp.repeat(bounds, heads, axis=1).reshape(count, -1, 2, size),
         seeds=None
         if head_seeds is None

@@ -33,7 +33,8 @@ class BigBird(Attention):
         is_global = (own == first) | (own == last) | (stop - start <= longest_dense(settings))
 
         # A block that is no document's end lies inside one document, so its first token speaks for it.
-        first, last, own = (each[:, None, ::size, None] for each in (first, last, own))
+        inner = slice(size, (length - 1) // size * size)  # the row's own ends are always global
+        first, last, own = (each[:, inner][:, None, ::size, None] for each in (first, last, own))
         near = own + jnp.arange(-1, 2)
         lists = [first, last, jnp.where((near > first) & (near < last), near, UNUSED)]
         random = self.random_blocks(own - first, last - first, branch(seeds, -2))
@@ -41,16 +42,17 @@ class BigBird(Attention):
         shape = (*query.shape[::2], own.shape[2])
         blocks = jnp.concatenate([jnp.broadcast_to(each, (*shape, each.shape[3])) for each in lists], axis=-1)
         mixed = attend_to_blocks(
-            query,
+            query[:, inner],
             key,
             value,
             jnp.where((own > first) & (own < last), blocks, UNUSED),
-            [(start, stop)],
+            [(start[:, inner], stop[:, inner])],
             size=size,
             scale=settings.attention_scale,
             dropout_rate=settings.attention_dropout_rate,
             seeds=seeds,
         )
+        mixed = jnp.pad(mixed, ((0, 0), (size, length - inner.stop), (0, 0), (0, 0)))
         most = 2 * size if view.mask.key_segments is None else longest_dense(settings)
         return with_global_tokens(
             settings, mixed, is_global, (query, key, value), view.mask, branch(seeds, -1), most=most

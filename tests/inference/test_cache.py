@@ -81,14 +81,14 @@ SMALL_PARTS = {
     "performer": {"random_features": 8},
     "transformer_xl": {"segment_length": 4, "positions": "none"},
     "hourglass": {"num_layers": 3},
-    "bottleneck": {"bottleneck_dim": 4, "stacked_mlps": 2},
     "grouped": {"groups": 2},
 }
+ENCODERS_ONLY = ("bottleneck", "trigram")
 OTHER_PARTS = [
     (key, name)
     for key, table in (("attention", ATTENTIONS), ("block", BLOCKS), ("stack", STACKS))
     for name in table.classes
-    if name not in ("plain", "full", "banded")
+    if name not in ("plain", "full", "banded", *ENCODERS_ONLY)
 ]
 
 

@@ -84,7 +84,9 @@ def test_losses_and_gradients_are_finite_and_reach_every_weight(name, layout):
     assert all(0 < loss < 20 for loss in losses.values())
     for weight, gradient in gradients.items():
         assert np.isfinite(gradient).all(), weight
-        assert gradient.any() or objective.is_frozen(weight) or ("pooler" in weight and "sentence" not in losses), weight
+        assert (
+            gradient.any() or objective.is_frozen(weight) or ("pooler" in weight and "sentence" not in losses)
+        ), weight
 
 
 @every_case

@@ -105,7 +105,8 @@ def match(
 
 def families_with(settings: ModelSettings) -> Iterator[Family]:
     """Those that have this network, whatever its head, its tokenizer and its way of tuning."""
-    settings = replace(settings, **dict.fromkeys(METHOD_KEYS))
+    untuned: Json = dict.fromkeys(METHOD_KEYS)
+    settings = replace(settings, **untuned)
     keys, token_ids = _keys(settings, 1), {"pad_token_id": 1, "bos_token_id": 0, "eos_token_id": 2}
     for family in FAMILIES.values():
         if family.fixed["layout"] == settings.layout:

@@ -83,7 +83,7 @@ def _loss_and_gradients(
     zeros = jax.tree.map(lambda x: jnp.zeros(x.shape, jnp.float32), head)
     d_head, by_token = jax.lax.scan(step, zeros, (split(features), split(teacher[0]), split(weights)))
     losses, d_features = map(join, by_token)
-    return (jnp.sum(weights * losses), losses), (d_features, d_head[0].astype(head[0].dtype), d_head[1])
+    return (jnp.sum(weights * losses), losses), (d_features, d_head[0].astype(student[1].dtype), d_head[1])
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(0, 1))

@@ -124,9 +124,8 @@ class Distillation(Taught):
     def _over_tokens(self, ours: jax.Array, theirs: jax.Array, segments: jax.Array) -> jax.Array:
         """Where a text's tokens compete, as for an answer's start: each token gets its text's divergence."""
         together = segments[:, :, None] == segments[:, None]
-        return divergence(
-            *(jnp.where(together, each[:, None], -1e9) for each in (ours, theirs)), self.temperature
-        )
+        ours, theirs = (jnp.where(together, each[:, None], -1e9) for each in (ours, theirs))
+        return divergence(ours, theirs, self.temperature)
 
 
 class _Watched:

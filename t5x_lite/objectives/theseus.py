@@ -70,7 +70,9 @@ class Theseus(Taught):
         return np.arange(depth)
 
     def is_frozen(self, weight_name: str) -> bool:
-        return (self.unwrapped() if self.teacher is None else super()).is_frozen(weight_name)
+        if self.teacher is None:
+            return self.unwrapped().is_frozen(weight_name)
+        return super().is_frozen(weight_name)
 
     def first_weights(self, weights: Arrays, networks: Networks, mesh: Mesh, tokenizer: Tokenizer) -> Arrays:
         if self.teacher is None:

@@ -36,7 +36,7 @@ text {{ font: 10px ui-monospace, Menlo, Consolas, monospace; fill: {INK}; domina
 
 
 def write_attention_page(page: Page, maps: Sequence[AttentionMap], *, model: str, text: str) -> Path:
-    shades = ",".join(matplotlib.colors.to_hex(_shaded(weight)) for weight in np.linspace(0, 1, 21))
+    shades = ",".join(matplotlib.colors.to_hex(_shaded(weight).tolist()) for weight in np.linspace(0, 1, 21))
     body = [
         tag("style", Html(_CSS)),
         tag("p", text),
@@ -104,7 +104,7 @@ def _head(each: AttentionMap, head: int) -> Html:
     left, top = _margin(each.queries), _margin(each.keys)
     width, height = len(each.keys) * _CELL, len(each.queries) * _CELL
     size, name = {"width": str(width), "height": str(height)}, _name(each, head)
-    imsave(png := io.BytesIO(), _shaded(each.weights[head]), format="png", metadata={"Software": None})
+    imsave(png := io.BytesIO(), _shaded(each.weights[head]), format="png", metadata={"Software": "t5x-lite"})
     source = f"data:image/png;base64,{base64.b64encode(png.getvalue()).decode()}"
     picture = tag(
         "svg",

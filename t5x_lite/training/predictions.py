@@ -75,7 +75,8 @@ class TaskEvaluator(Evaluator):
         in_order = (by_piece[index] for index in range(len(pieces)))
         grouped = [[next(in_order) for _ in encoding.pieces] for encoding in encodings]
         if search := self._task.search(self._setup):
-            found = self._decoder(weights, [encoding.prompt for encoding in encodings], search)
+            prompts = [encoding.prompt for encoding in encodings if encoding.prompt is not None]
+            found = self._decoder(weights, prompts, search)
             note_progress()
             for own, (best, *_) in zip(grouped, found, strict=True):
                 own[0]["generated"] = np.array(best.tokens, np.int32)

@@ -64,7 +64,7 @@ def with_labels_of(
     """Labels that a MODEL `suggested` stay, in its head's order, only if the records have the same ones."""
     old = getattr(task, "labels", None) or ()
     own = to_tree(task)
-    unset = {
+    unset: dict[str, Any] = {
         name: None for name in _OF_THE_HEAD if own.get(name) is not None and own[name] == suggested.get(name)
     }
     fresh = replace(task, **unset).fitted_to(records, model)

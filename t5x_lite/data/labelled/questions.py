@@ -106,13 +106,13 @@ def _answers(fields: Mapping[str, Any]) -> list[tuple[Any, Any]]:
         texts = unpacked(texts)
     if isinstance(texts, Mapping):
         texts, starts = texts.get("text"), texts.get("answer_start")
-    texts = [] if texts == "" else as_list(texts)
-    if all(isinstance(answer, Mapping) for answer in texts):
-        return [(answer.get("text"), answer.get("answer_start")) for answer in texts]
-    starts = [None] * len(texts) if starts in (None, "") else as_list(starts)
-    if len(starts) != len(texts):
-        raise BadRow(f"it has {len(texts)} answer(s) and {len(starts)} answer_start(s)")
-    return list(zip(texts, starts, strict=True))
+    answers: list[Any] = [] if texts == "" else as_list(texts)
+    if all(isinstance(answer, Mapping) for answer in answers):
+        return [(answer.get("text"), answer.get("answer_start")) for answer in answers]
+    starts = [None] * len(answers) if starts in (None, "") else as_list(starts)
+    if len(starts) != len(answers):
+        raise BadRow(f"it has {len(answers)} answer(s) and {len(starts)} answer_start(s)")
+    return list(zip(answers, starts, strict=True))
 
 
 def _gold(written: Any, place: Any, context: str) -> Gold:

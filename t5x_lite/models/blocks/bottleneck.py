@@ -71,6 +71,7 @@ class BottleneckBlock(Block):
         if self.attention_entrance is not None:
             read = jnp.concatenate([self.attention_entrance(x), x], axis=-1)
         h = self.attention_norm(h + self.attention(read, view, branch(seeds, 0)))
+        assert self.mlp_norm is not None
         mlps = zip([*self.earlier_mlps, self.mlp], [*self.earlier_mlp_norms, self.mlp_norm], strict=True)
         for index, (mlp, norm) in enumerate(mlps):
             h = norm(h + mlp(h, branch(seeds, 2 + index)))

@@ -71,7 +71,8 @@ class Tag(Task[Tagged]):
             rows = zip(
                 tagging.rows, tagging.in_rows(tags * is_scored), tagging.in_rows(is_scored), strict=True
             )
-            encodings.append(Encoding([_piece(row.ids, *own, setup) for row, *own in rows], notes=tagging))
+            pieces = [_piece(row.ids, own, weights, setup) for row, own, weights in rows]
+            encodings.append(Encoding(pieces, notes=tagging))
         return encodings
 
     def sample(self, ids: np.ndarray, setup: Setup) -> Piece:

@@ -5,6 +5,7 @@ python -m t5x_lite.harness --model t5x_lite --model_args pretrained=MODEL --task
 
 import functools
 import logging
+import os
 import sys
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -49,6 +50,8 @@ class HarnessModel(LM):
         **overrides: Any,
     ) -> None:
         super().__init__()
+        # The harness would fork to bootstrap its error bars, which can deadlock beside JAX's threads.
+        os.environ.setdefault("DISABLE_MULTIPROC", "1")
         self._model = model = load_model(str(pretrained), overrides=overrides)[0]
         require_a_writer(model)
         self._batch_size = (max_batch_size or 8) if str(batch_size).startswith("auto") else int(batch_size)

@@ -66,10 +66,10 @@ def test_a_question_with_no_answer_points_at_the_first_token():
     assert task.predict(encoding, outputs, trained("wordpiece")) == ""
 
 
-def exported(tmp_path, task):
+def exported(tmp_path, task, **keys):
     """A short run's metrics, its export, and its held-out file."""
     held_out = str(WRITERS[task](tmp_path, "dev", 21, seed=1))
-    keys = {"data__eval": held_out, "data__length": 64, "train__epochs": 2, "eval__best": None}
+    keys |= {"data__eval": held_out, "data__length": 64, "train__epochs": 2, "eval__best": None}
     metrics = train(small_task("bert:tiny", task, WRITERS[task](tmp_path), **keys), tmp_path / "run").metrics
     assert main(["export", str(tmp_path / "run"), "--out", str(tmp_path / "out")]) == 0
     return metrics, tmp_path / "out", [held_out]
@@ -78,7 +78,8 @@ def exported(tmp_path, task):
 @pytest.mark.slow
 def test_a_tagger_has_their_loss(tmp_path):
     torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
-    metrics, folder, held_out = exported(tmp_path, "tag")
+    # A unigram word may open with a bare space, which their word numbers include and ours do not.
+    metrics, folder, held_out = exported(tmp_path, "tag", tokenizer__kind="wordpiece")
     model = transformers.AutoModelForTokenClassification.from_pretrained(folder)
     tokenizer, losses, counts = transformers.AutoTokenizer.from_pretrained(folder), [], []
     for words, tags, _ in read_tagged(held_out, PLAIN):

@@ -14,7 +14,13 @@ from t5x_lite.config.small_presets import QUICK
 FAMILY = {"model": {"block": "grouped", "groups": 4}, "objective": {"name": "mlm_sop"}}
 
 SIZES = {
-    "tiny": ["bert:tiny", FAMILY, QUICK, {"model": {"mlp_dim": 256}, "train": {"steps": 500}}],
+    # A group has few inputs, so its weights start larger.
+    "tiny": [
+        "bert:tiny",
+        FAMILY,
+        QUICK,
+        {"model": {"num_layers": 1, "mlp_dim": 256, "init": "fan_in"}, "train": {"steps": 1200}},
+    ],
     "base": [
         "bert:base",
         FAMILY,

@@ -18,10 +18,12 @@ class Retention(ocp.checkpoint_managers.PreservationPolicy):
 
     def follow(self, best: Mapping[str, Any] | None) -> None:
         """Before each save, with its `Progress.best`."""
-        self.best = {best["step"]} if best else set()
+        self.best = self.best | {best["step"]} if best else set()
 
     def should_preserve(self, checkpoints: Sequence[Any], *, context: object) -> list[bool]:
         steps = [checkpoint.step for checkpoint in checkpoints]
         reached = max((step for step in steps if step <= steps[-1] - self.reach), default=0)
-        named = {*steps[-self.settings.keep :], *self.for_good, *self.best}
+        # Later bests stay anyway. This is the one that a rollback to `reached` would remember.
+        best = max((step for step in self.best if step <= reached), default=None)
+        named = {*steps[-self.settings.keep :], *self.for_good, best}
         return [step >= reached or step in named or self.settings.keeps_for_good(step) for step in steps]

@@ -9,6 +9,9 @@ from t5x_lite.models.settings.lean import LEAN_KEYS, METHOD_KEYS
 ARCHITECTURE_KEYS = frozenset(identity(ModelSettings())) - TRAINING_KEYS
 FITTED_KEYS = ("vocab_size", "max_positions")  # of `model`: left at None, they follow the tokenizer and data
 
+# Of a task: they describe its data, which a MODEL does not bring.
+_OF_ITS_DATA = ("glue", "by_source", "template", "metrics", "target_length", "_column", "_columns")
+
 _MACHINE_BOUND = {"train": ("xla_flags", "profile_steps", "max_hours"), "model": ("attention_backend",)}
 
 
@@ -44,9 +47,14 @@ def suggested_by(model: Pretrained, asked: Tree | None = None) -> Tree:
     config, lean = model.config, lean_keys(model)
     if not _is_frozen(lean, (asked or {}).get("model")):
         lean["weight_bits"] = None  # quantized weights are expanded, to be trained
+    objective, named = dict(config.get("objective", {})), (asked or {}).get("objective")
+    for name in ("regression", "unanswerable"):  # these follow the new data, unless the user sets them
+        objective.pop(name, None)
+    if isinstance(named, dict) and "name" in named and "teacher" not in named:  # a task of the user's own
+        objective = {name: value for name, value in objective.items() if not name.endswith(_OF_ITS_DATA)}
     return {
         "model": {name: value for name, value in config["model"].items() if name in TRAINING_KEYS} | lean,
-        "objective": config.get("objective", {}),
+        "objective": objective,
         "optimizer": config.get("optimizer", {}),
         "data": {name: value for name, value in config.get("data", {}).items() if name == "length"},
     }

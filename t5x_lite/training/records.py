@@ -5,7 +5,6 @@ from collections.abc import Mapping, Sequence, Set
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from t5x_lite.config.validate import to_tree
 from t5x_lite.data.hashing import digest_of
 from t5x_lite.data.settings import DataSettings
 from t5x_lite.errors import InputError, suggest
@@ -15,8 +14,6 @@ from t5x_lite.objectives.tasks.packing import shuffled
 from t5x_lite.objectives.tasks.pieces import Encoding
 
 logger = logging.getLogger(__name__)
-
-_OF_THE_HEAD = ("labels", "regression", "unanswerable")  # keys that a fine-tuned MODEL brings
 
 Records = dict[str, Sequence[Record]]  # by source
 
@@ -63,14 +60,13 @@ def with_labels_of(
 ) -> Task[Any]:
     """Labels that a MODEL `suggested` stay, in its head's order, only if the records have the same ones."""
     old = getattr(task, "labels", None) or ()
-    own = to_tree(task)
-    unset: dict[str, Any] = {
-        name: None for name in _OF_THE_HEAD if own.get(name) is not None and own[name] == suggested.get(name)
-    }
+    unset: dict[str, Any] = {"labels": None} if old and list(old) == suggested.get("labels") else {}
     fresh = replace(task, **unset).fitted_to(records, model)
     new = getattr(fresh, "labels", None) or ()
     are_named = {name.casefold() for name in new} <= {name.casefold() for name in old}
     are_numbered = new == tuple(map(str, range(len(old))))
+    if all(name.lstrip("+-").isdecimal() for name in old):  # 0 and 1 of five are not the 0 and 1 of two
+        are_named, are_numbered = set(new) == set(old), False
     return task.fitted_to(records, model) if unset and new and (are_named or are_numbered) else fresh
 
 

@@ -87,7 +87,9 @@ class _Trainer:
         self.program = Program(
             experiment, data.tokenizer.vocabulary, mesh, experiment.last_step(start.progress)
         )
-        self._best = BestTracker(experiment.eval, data.fingerprints["held_out"])
+        # A resume may change these keys, and with them what a score means.
+        scoring = [getattr(experiment.task, name, None) for name in ("metrics", "beams", "answer_length")]
+        self._best = BestTracker(experiment.eval, f"{data.fingerprints['held_out']}/{scoring}")
         announce(self.program, data, start.progress)
 
     def train(self) -> Progress:
@@ -95,7 +97,16 @@ class _Trainer:
         run, start, program, data = self._run, self._start, self.program, self._data
         state = start.state(program, data.tokenizer)
         if self.has_finished(progress := self._progress_of(start)):
-            return progress
+            return replace(progress, best=start.progress.best)  # nothing is saved, so the run opens as before
+        if (
+            (earlier := start.progress.best)
+            and not progress.best
+            and earlier["step"] in hosts.on_first(run.steps)
+        ):
+            logger.warning(
+                f"The scores to come do not compare with that of the best step so far, {earlier['step']:,}, so "
+                "its checkpoint is no longer kept. To save it, stop now and export it."
+            )
         logger.info(f"Continuing from step {progress.step:,}. Compiling." if progress.step else "Compiling.")
         evaluator = data.evaluator(program)
         if self._experiment.eval.best:

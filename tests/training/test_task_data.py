@@ -85,6 +85,8 @@ def test_the_fingerprint_follows_the_content_and_not_the_path(opened, classes, t
         (["NO", "YES"], ["0", "1"], ("NO", "YES")),
         (["NO", "YES"], ["cat", "dog"], ("cat", "dog")),
         (["NO", "MAYBE", "YES"], ["0", "1"], ("0", "1")),
+        (["0", "1", "2"], ["0", "1"], ("0", "1")),
+        (["1", "2"], ["0", "1"], ("0", "1")),
         (None, ["0", "1"], ("0", "1")),
     ],
 )
@@ -92,7 +94,7 @@ def test_a_models_labels_stay_only_if_the_data_has_the_same(opened, tmp_path, su
     file = write_lines(
         tmp_path / "a.jsonl", [{"text": f"text {n}", "label": cells[n % 2]} for n in range(20)]
     )
-    head = {"labels": suggested, "regression": suggested is None}
+    head = {"labels": suggested}
     keys = {f"objective__{name}": value for name, value in head.items()}
     assert opened(file, suggested=head, **keys).task.labels == expected
 

@@ -64,7 +64,9 @@ class TextToText(Task[Pair]):
         before, *between, after = self._template_words
         if self.by_source or between:
             before = after = ""
-        return Framing(before, after, tuple(_opening(setup)), tuple(self._closing(setup)))
+        closings = {tuple(self.for_source(name)._closing(setup)) for name in self.by_source or ()}
+        closing = closings.pop() if len(closings) == 1 else tuple(self._closing(setup))
+        return Framing(before, after, tuple(_opening(setup)), closing)
 
     def encode(self, records: Sequence[Pair], tokenizer: Tokenizer, setup: Setup) -> Sequence[Encoding]:
         opening, closing, after = _opening(setup), self._closing(setup), self._template_words[-1]

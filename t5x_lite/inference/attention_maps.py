@@ -45,6 +45,7 @@ def attention_maps(model: LoadedModel, text: str, target: str | None = None) -> 
         if len(ids) > (most := min(MOST_TOKENS, model.context)):
             raise InputError(f"The {name} text has {len(ids):,} tokens, and at most {most} can be drawn.")
     recorded = model.compile(_record)({name: np.array([ids], np.int32) for name, ids in rows.items() if ids})
+    source = [*range(-1, -1 - (model.settings.prompt_tokens or 0), -1), *source]  # as `Prompt` numbers them
     written = rows["target"] or source
     axes = {"encoder": (source, source), "decoder": (written, written), "cross": (written, source)}
     return [
@@ -93,9 +94,13 @@ def _labels(model: LoadedModel, ids: Sequence[int], places: int) -> list[str]:
     groups = [ids[place * size : (place + 1) * size] for place in range(places)]
     tokenizer = model.tokenizer
     texts = [tokenizer.decode(group).strip() for group in groups]
+
+    def piece(token: int) -> str:
+        return f"<prompt {-token}>" if token < 0 else tokenizer.piece(token)
+
     # Spaces, and bytes that are no whole character, are shown as the vocabulary spells them.
     return [
-        text if text and "\ufffd" not in text else "".join(map(tokenizer.piece, group))
+        text if text and "\ufffd" not in text else "".join(map(piece, group))
         for text, group in zip(texts, groups, strict=True)
     ]
 

@@ -11,7 +11,6 @@ from t5x_lite.inference.decoder import Decoder, Output
 from t5x_lite.inference.framing import document_opening
 from t5x_lite.inference.limits import last_position
 from t5x_lite.inference.loaded import LoadedModel
-from t5x_lite.inference.published import published_options
 from t5x_lite.inference.search import Search
 
 logger = logging.getLogger(__name__)
@@ -29,9 +28,7 @@ class Generator:
         self._tokenizer, self._framing, self._context = model.tokenizer, model.framing, model.context
         self._has_encoder = model.settings.layout == "encoder_decoder"
         self._is_bounded = last_position(model.settings) is not None
-        self._defaults = (
-            published_options(model.reference, has_encoder=self._has_encoder) if model.is_published else {}
-        )
+        self._defaults = model.search_defaults
         vocabulary, prefix = model.tokenizer.vocabulary, model.framing.bidirectional
         self._decoder = Decoder(model.networks, model.mesh, vocabulary, batch_size=batch_size, prefix=prefix)
         self._decode = self._decoder.with_weights(model.weights)

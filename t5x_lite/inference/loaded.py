@@ -25,7 +25,7 @@ class LoadedModel:
     weights: Arrays = field(repr=False)
     length: int  # `data.length`
     framing: Framing = field(default_factory=Framing)
-    is_published: bool = False  # a Hugging Face model, whose files may say how it generates
+    search_defaults: Mapping[str, Any] = field(default_factory=dict)  # from a Hugging Face model's files
 
     @property
     def context(self) -> int:

@@ -7,6 +7,9 @@ import tokenizers
 
 from t5x_lite.data.downloads import fetch
 from t5x_lite.data.vocabulary import Vocabulary
+from t5x_lite.hub.hub_model import HubModel
+from t5x_lite.hub.pretrained import Pretrained
+from t5x_lite.hub.run_model import RunModel
 from t5x_lite.hub.tensor_files import read_json
 
 logger = logging.getLogger(__name__)
@@ -30,6 +33,20 @@ _NOT_APPLIED = (
     "encoder_no_repeat_ngram_size",
     "exponential_decay_length_penalty",
 )
+
+
+HABITS_FILE, HABITS_FORMAT = "generation.json", 1  # in the compressed copy of a published model
+
+
+def habits(model: Pretrained, vocabulary: Vocabulary) -> dict[str, Any]:
+    """The search's `options` and a decoder's `opening`. Empty for a model that was trained here."""
+    layout = model.config["model"]["layout"]
+    if isinstance(model, HubModel) and layout != "encoder":
+        found = {"options": published_options(model.reference, has_encoder=layout != "decoder")}
+        opening = {"opening": published_opening(model.reference, vocabulary)} if layout == "decoder" else {}
+        return {**found, **opening}
+    file = isinstance(model, RunModel) and fetch(str(model.checkpoint.folder.parents[1]), HABITS_FILE)
+    return read_json(file) if file else {}
 
 
 def published_options(reference: str, *, has_encoder: bool) -> dict[str, Any]:

@@ -116,6 +116,10 @@ class Objective(ABC):
         """With `inner` in the place of `unwrapped()`."""
         return inner
 
+    def reader(self, model: ModelSettings) -> ModelSettings:
+        """The model that examples are laid out for. They must suit every network that reads them."""
+        return model
+
     def needs(self, setup: Setup) -> Needs:
         return Needs()
 

@@ -12,6 +12,7 @@ from t5x_lite.config.keys import key
 from t5x_lite.errors import InputError
 from t5x_lite.hub.student import TEACHER
 from t5x_lite.kernels.soft_targets import divergence, soft_target_loss
+from t5x_lite.models.attention import ATTENTIONS
 from t5x_lite.models.heads import Logits
 from t5x_lite.models.layers import Hidden, Linear
 from t5x_lite.models.settings import ModelSettings
@@ -44,6 +45,19 @@ class Distillation(Taught):
     @property
     def starts_from_teacher(self) -> bool:
         return self.copy_layers
+
+    def reader(self, model: ModelSettings) -> ModelSettings:
+        """The teacher may need segment ids, or fewer texts in a row, where the student does not."""
+        teacher = self.teacher_settings(model)
+        model = replace(model, token_types=max(model.token_types, teacher.token_types))
+        if "packing" in ATTENTIONS.find(teacher.attention).lacks:
+            model = replace(model, attention=teacher.attention)
+        if teacher.prompt_tokens:
+            most = min(each.prompts_per_row for each in (model, teacher) if each.prompt_tokens)
+            model = replace(
+                model, prompt_tokens=model.prompt_tokens or teacher.prompt_tokens, prompts_per_row=most
+            )
+        return model
 
     def networks(self, model: ModelSettings) -> dict[str, nnx.Module]:
         teacher = self.teacher_settings(model)

@@ -83,6 +83,11 @@ class Theseus(Taught):
 
     def networks(self, model: ModelSettings) -> dict[str, nnx.Module]:
         networks, teacher = self.unwrapped().networks(model), Transformer(self.teacher_settings(model))
+        if "mask_decoder" in networks:
+            raise InputError(
+                "The enhanced mask decoder reruns one last layer, where Theseus has a module of several. "
+                "Set objective.task.name=mlm."
+            )
         for name, stack in _stacks(networks["model"]).items():
             _check_modules(stack, getattr(teacher, name))
         return networks | {_TEACHER: jax.tree.map(lambda w: w if w.is_stacked else None, teacher)}

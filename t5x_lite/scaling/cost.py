@@ -11,6 +11,7 @@ from t5x_lite.models.settings import ModelSettings
 from t5x_lite.models.weights import Networks, Weight
 from t5x_lite.objectives.base import Objective, Setup
 from t5x_lite.objectives.example import Shapes
+from t5x_lite.objectives.taught import PREFIX
 from t5x_lite.training.batches import example_shapes
 from t5x_lite.training.experiment import Experiment
 from t5x_lite.training.program import passes_in_a_step
@@ -44,13 +45,14 @@ class Outline:
 
     def cost(self) -> Cost:
         model, networks = self.model, self.networks
-        body = sum(weight.parameters for weight in networks.wholes.values() if weight.kind != "embedding")
+        own = [weight for name, weight in networks.wholes.items() if not name.startswith(PREFIX)]
+        body = sum(weight.parameters for weight in own if weight.kind != "embedding")
         forward = self.experiment.objective.flops(model, self.shapes)
         is_encoder = model.layout == "encoder"
         return Cost(
             parameters=networks.count(),
             parameters_without_embeddings=body,
-            parameters_with_output_layer=body + sum(table.size for table in self.output_tables()),
+            parameters_with_output_layer=body + sum(t.size for t in self.output_tables() if t in own),
             forward_flops=forward,
             step_flops=passes_in_a_step(model) * self.experiment.train.batch_size * forward,
             model_parameters=networks.count("model.") - (networks.count("model.head.") if is_encoder else 0),

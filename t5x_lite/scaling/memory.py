@@ -13,6 +13,7 @@ from t5x_lite.models.load import bytes_per_number
 from t5x_lite.models.stacks.base import Stack
 from t5x_lite.models.transformer import Transformer
 from t5x_lite.models.weights import Weight
+from t5x_lite.objectives.taught import PREFIX
 from t5x_lite.parallel.sharding import shard_size
 from t5x_lite.scaling.activations import StackLoad
 from t5x_lite.scaling.arrangement import Arrangement
@@ -69,14 +70,18 @@ class MemoryModel:
             ).values()
             for weight in self._trained
         }
-        self._stacks = [
-            stack
-            for network in outline.modules.values()
+        stacks = [
+            (name, stack)
+            for name, network in outline.modules.items()
             if isinstance(network, Transformer)
             for stack in (network.encoder, network.decoder)
             if stack is not None
         ]
-        self._loads = [self._load(stack) for stack in self._stacks]
+        self._stacks = [stack for _, stack in stacks]
+        keeps_all = getattr(experiment.objective, "teacher_is_differentiated", True)
+        self._loads = [
+            self._load(stack) for name, stack in stacks if keeps_all or not name.startswith(PREFIX)
+        ]
         self._shards = functools.cache(self._count_shards)
 
     def estimate(self, arrangement: Arrangement) -> Memory:

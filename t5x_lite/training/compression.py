@@ -12,8 +12,10 @@ from t5x_lite.errors import InputError
 from t5x_lite.hub.opening import open_model
 from t5x_lite.hub.pretrained import Pretrained
 from t5x_lite.hub.warm_start import load_weights
+from t5x_lite.inference.published import HABITS_FILE, HABITS_FORMAT, habits
 from t5x_lite.models.compact import whole_name
 from t5x_lite.models.weights import Networks, Weight
+from t5x_lite.storage.manifests import write_json
 from t5x_lite.training.compiler import explained_failures
 from t5x_lite.training.configure import config_for_model
 from t5x_lite.training.corpus import model_tokenizer
@@ -59,6 +61,8 @@ def compress(
         arrays = load_weights(model, new, after.mesh.build(), seed=0, tokens=tokenizer.vocabulary.size)
         run.write_record(Record(config, {"tokenizer": tokenizer.fingerprint}))
         tokenizer.save(run.tokenizer)
+        if published := habits(model, tokenizer.vocabulary):
+            write_json(run.path / HABITS_FILE, {"format": HABITS_FORMAT, **published})
         with closing(Saver(run, after.checkpoint)) as saver:
             saver.save(Progress(), arrays, {})
         del arrays

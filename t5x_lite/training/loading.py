@@ -9,14 +9,13 @@ from typing import Any
 import jax
 
 from t5x_lite.checkpoints.checkpoint import Progress
-from t5x_lite.hub.hub_model import HubModel
 from t5x_lite.hub.opening import open_model
 from t5x_lite.hub.pretrained import Pretrained
 from t5x_lite.hub.run_model import RunModel
 from t5x_lite.hub.warm_start import load_weights
 from t5x_lite.inference.framing import Framing
 from t5x_lite.inference.loaded import LoadedModel
-from t5x_lite.inference.published import published_opening
+from t5x_lite.inference.published import habits
 from t5x_lite.models.settings import ModelSettings
 from t5x_lite.models.transformer import Transformer
 from t5x_lite.models.weights import Networks
@@ -53,6 +52,7 @@ def load_model(
         if networks is program.networks
         else load_weights(source, networks.weights, mesh, seed=experiment.seed)
     )
+    published = habits(source, tokenizer.vocabulary)
     model = LoadedModel(
         reference=source.reference,
         settings=program.model,
@@ -61,8 +61,8 @@ def load_model(
         networks=networks,
         weights=weights,
         length=experiment.data.length,
-        framing=_framing(source, program),
-        is_published=isinstance(source, HubModel),
+        framing=_framing(published, program),
+        search_defaults=published.get("options", {}),
     )
     return model, program.experiment
 
@@ -105,7 +105,7 @@ def _runnable(source: Pretrained, program: Program) -> Networks:
     return program.networks
 
 
-def _framing(source: Pretrained, program: Program) -> Framing:
-    if isinstance(source, HubModel) and program.model.layout == "decoder":
-        return Framing(opening=published_opening(source.reference, program.setup.vocabulary))
+def _framing(published: Mapping[str, Any], program: Program) -> Framing:
+    if "opening" in published:
+        return Framing(opening=tuple(published["opening"]))
     return framing_of(program.experiment.objective, program.setup)

@@ -95,7 +95,7 @@ def setup_for(experiment: Experiment, vocabulary: Vocabulary) -> Setup:
             f"At data.length={experiment.data.length}, the objective needs the tokenizer to have "
             f"{' and '.join(lacking)}. Add them with {' '.join(lacking.values())}"
         )
-    return Setup(experiment.model, vocabulary, experiment.data.length)
+    return Setup(experiment.objective.reader(experiment.model), vocabulary, experiment.data.length)
 
 
 def for_platform(model: ModelSettings, platform: str) -> ModelSettings:

@@ -51,7 +51,10 @@ class TaskData(RunData):
         self.held_out = self._encoded(some_of(held_out, experiment.eval.max_examples), "held-out")
 
     def _encoded(self, sources: Records, side: str) -> dict[str, Encoded]:
-        setup = replace(self.setup, training=side == "training")
+        setup = self.setup
+        if side != "training":  # no teacher reads these, and `evaluate` must find the same fingerprint
+            model = replace(setup.model, token_types=self._experiment.model.token_types)
+            setup = replace(setup, model=model, training=False)
         encoded = {
             name: Encoded(records, self.task.for_source(name).encode(records, self.tokenizer, setup))
             for name, records in sources.items()

@@ -38,7 +38,9 @@ def with_teacher(layers: Sequence[Layer], asked: Tree, earlier: Pretrained | Non
         model = tree.get("model")
         layout = model.get("layout") if isinstance(model, Mapping) else None
         task = (teacher.get("objective") or {"name": DEFAULT_OBJECTIVES.get(str(layout), "causal_lm")}) | task
-    if teacher.get("objective", {}).get("name") != task["name"]:
+    own = teacher.get("objective", {}).get("name")
+    # The same batches serve DeBERTa, whose head means nothing without its mask decoder.
+    if own != task["name"] and (own, task["name"]) != ("mlm_emd", "mlm"):
         teacher.pop("objective", None)
     elif teacher["objective"].get("labels") and task.get("labels") is None:
         task["labels"] = teacher["objective"]["labels"]

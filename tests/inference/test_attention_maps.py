@@ -119,3 +119,11 @@ def test_the_command_draws_three_kinds_for_what_a_model_writes(folder_of, tmp_pa
 
     (mine := tmp_path / "mine.html").write_text("mine")
     assert main([*words, str(mine)]) == 2 and mine.read_text() == "mine"
+
+
+def test_a_tuned_prompts_places_are_labelled_as_such(random_model):
+    plain, prompted = (
+        attention_maps(random_model("gpt2", num_layers=1, prompt_tokens=count), "happy")[0]
+        for count in (None, 2)
+    )
+    assert list(prompted.keys) == ["<prompt 1>", "<prompt 2>", *plain.keys]

@@ -8,9 +8,11 @@ import numpy as np
 import pytest
 
 from t5x_lite import train
+from t5x_lite.config.validate import to_tree
 from t5x_lite.errors import InputError
 from t5x_lite.hub.export import export
 from t5x_lite.hub.opening import open_model
+from t5x_lite.scaling.cost import Outline, cost_of
 from t5x_lite.training.configure import config_for_model, load_config
 from t5x_lite.training.evaluate import evaluate
 from tests.labelled import WRITERS
@@ -151,3 +153,36 @@ def test_a_vocabulary_of_the_same_size_with_other_tokens_is_refused(teacher, tex
     )
     with pytest.raises(InputError, match="has another vocabulary than the student"):
         train(experiment, tmp_path / "run")
+
+
+def described_teacher(preset, **keys):
+    """The keys of a teacher that is never opened."""
+    config = to_tree(small(preset, **keys).fitted_to(512))
+    described = {name: config[name] for name in ("model", "objective")}
+    return DISTIL | {
+        "objective__teacher": "teacher",
+        "objective__teacher_config": described | {"reference": "teacher", "tokenizer": "tokenizer"},
+    }
+
+
+def test_rows_are_laid_out_for_the_teacher_too():
+    def shapes(**teachers_keys):
+        taught = described_teacher("bert:tiny", objective__name="classify", **teachers_keys)
+        return Outline(small("distilbert:tiny", objective__task__name="classify", **taught)).shapes
+
+    assert {"types", "segments"} <= shapes().keys()
+    assert "segments" not in shapes(model__attention="linformer")
+    assert shapes(model__prompt_tokens=1, model__prompts_per_row=3)["labels"].shape == (3,)
+
+
+def test_a_deberta_teacher_keeps_its_mask_decoder_and_theseus_refuses_it():
+    taught = described_teacher("deberta:tiny", model__num_layers=2)
+    modules = Outline(small("distilbert:tiny", objective__task__name="mlm", **taught)).modules
+    assert "teacher.mask_decoder" in modules and "mask_decoder" not in modules
+    with pytest.raises(InputError, match=r"objective\.task\.name=mlm"):
+        small("deberta:tiny", objective__name="theseus")
+
+
+def test_a_teacher_is_no_part_of_the_students_size():
+    alone, taught = cost_of(small()), cost_of(small(**described_teacher("gpt2:tiny", model__num_layers=4)))
+    assert taught.parameters_with_output_layer == alone.parameters_with_output_layer

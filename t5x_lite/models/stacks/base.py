@@ -111,7 +111,9 @@ class Stack(nnx.Module):
         """From token embeddings to the first layer's input."""
         x = self.positions.embed(x, positions)
         if self.token_types is not None:
-            types = jnp.zeros((1, 1), jnp.int32) if inputs.types is None else inputs.types
+            types = inputs.types
+            if types is None or self.settings.token_types == 1:
+                types = jnp.zeros((1, 1), jnp.int32)
             x = x + self.token_types(types, x.dtype)
         if self.embedding_norm is not None:
             x = self.embedding_norm(x)

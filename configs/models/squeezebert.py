@@ -21,11 +21,7 @@ SIZES = {
         QUICK,
         {"model": {"num_layers": 1, "mlp_dim": 256, "init": "fan_in"}, "train": {"steps": 1200}},
     ],
-    "base": [
-        "bert:base",
-        FAMILY,
-        {"tokenizer": {"path": "squeezebert/squeezebert-uncased", "vocab_size": 30528}},
-    ],
+    "base": ["bert:base", FAMILY],
 }
 
 

@@ -38,7 +38,7 @@ class Outline:
         self.experiment = experiment = experiment.fitted_to(size)
         self.model: ModelSettings = experiment.model
         vocabulary = Vocabulary.synthetic(size, max(need.sentinels for need in experiment.needs()))
-        setup = Setup(self.model, vocabulary, experiment.data.length)
+        setup = Setup(experiment.objective.reader(self.model), vocabulary, experiment.data.length)
         self.shapes: Shapes = example_shapes(experiment.objective, setup)
         self.modules = experiment.objective.networks(self.model)
         self.networks = Networks(self.modules)

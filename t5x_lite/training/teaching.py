@@ -77,9 +77,13 @@ def without_teacher(layers: Sequence[Layer]) -> list[Layer]:
 
 def _separated(layers: Sequence[Layer]) -> tuple[Tree | None, Tree]:
     """The keys of the wrapping objective, if the last one named has a teacher, and those of its task."""
+    last = stack(layers).get("objective")
+    if not isinstance(last, Mapping) or not _own_keys(str(last.get("name"))):
+        return None, {}
     outer, inner, own = [], [], set[str]()
     for layer in layers:
-        keys = stack([layer]).get("objective", {})
+        # Alone, another section may lack a key that it requires of a later layer.
+        keys = stack([{"objective": layer["objective"]}])["objective"] if "objective" in layer else {}
         if not isinstance(keys, Mapping):  # validation will say so
             return None, {}
         if "name" in keys:
@@ -89,7 +93,7 @@ def _separated(layers: Sequence[Layer]) -> tuple[Tree | None, Tree]:
         if not isinstance(task, Mapping | None):
             raise InputError(f"objective.task cannot be {task}. Set objective.task.name, or its other keys.")
         inner.append({"objective": {name: keys[name] for name in keys.keys() - own} | dict(task or {})})
-    return (stack(outer)["objective"], stack(inner)["objective"]) if own else (None, {})
+    return stack(outer)["objective"], stack(inner)["objective"]
 
 
 def _own_keys(name: str) -> set[str]:

@@ -18,7 +18,7 @@ _KEYS = {
     ("mixture", "encoder_decoder"): {"parts": [{"name": "span_corruption"}, {"name": "denoising"}]},
 }
 for _layout, _name in DEFAULT_OBJECTIVES.items():  # unopened, a teacher is the student at twice the depth
-    _KEYS["theseus", _layout] = {"task": {"name": _name}}
+    _KEYS["theseus", _layout] = {"task": {"name": _name}, "replace_from": 0.6}  # so that 8 rows run both ways
     _KEYS["distillation", _layout] = {"task": {"name": _name}, "teacher": "unopened", "hidden_weight": 1}
 
 

@@ -36,7 +36,7 @@ def check_example(example, window, objective, setup, shapes):
         if array in example:
             assert example[array].dtype == np.int32
             assert 0 <= example[array].min() <= example[array].max() < setup.vocabulary.size
-    for term in objective.terms():
+    for term in objective.unwrapped().terms():
         weights = example[f"{term}_weights"]
         assert weights.dtype == np.float32 and np.isfinite(weights).all() and (weights >= 0).all()
 

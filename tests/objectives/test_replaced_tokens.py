@@ -37,7 +37,7 @@ def test_only_wrong_samples_count_as_replaced_and_detection_does_not_train_the_g
         step = Step(jnp.int32(0), jnp.asarray(batch["seed"]), training=True)
         return OBJECTIVE.loss(networks.bind(weights), jax.tree.map(jnp.asarray, batch), step)["detection"]
 
-    gradients, losses = quick_jit(jax.grad(lambda weights: tuple(detection(weights)), has_aux=True))(weights)
+    gradients, losses = quick_jit(jax.grad(lambda weights: detection(weights)[:2], has_aux=True))(weights)
     expected, chosen = np.zeros((4, 16), bool), batch["token_weights"] > 0
     expected[np.nonzero(chosen)[0], batch["target_positions"][chosen]] = batch["targets"][chosen] != favourite
     assert 0 < expected.sum() < chosen.sum()

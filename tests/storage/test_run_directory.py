@@ -84,7 +84,7 @@ def test_tensorboard_gets_every_scalar_and_where_to_forget(place, request, monke
     trackers = Trackers(run, 2, Silence())
     for step in (3, 4, 5):
         trackers.write({"step": step, "loss": step / 2, "broken": float("nan")})
-        trackers._board._writer.flush()
+        trackers._boards[0]._writer.flush()
     (trackers.trace_folder / "trace.pb").write_bytes(b"trace")
     trackers.close()
     monkeypatch.setattr(tfrecord, "parse_example", Event.FromString)

@@ -2,10 +2,12 @@
 
 import json
 import random
+import shutil
 
 import jax
 import numpy as np
 
+from t5x_lite import train
 from t5x_lite.checkpoints.checkpoint import Checkpoint
 from t5x_lite.checkpoints.metrics_log import read_rows
 from t5x_lite.checkpoints.run_directory import RunDirectory
@@ -112,3 +114,19 @@ def assert_same_run(workdir, reference):
     assert {name: array.tobytes() for name, array in ours.items()} == {
         name: array.tobytes() for name, array in theirs.items()
     }
+
+
+def assert_resumes_and_shards(preset, keys, folder):
+    """From its first checkpoint, a run ends bit for bit the same, and has the same losses on a mesh."""
+    keys = {"train__batch_size": 8, "eval__max_examples": 8} | keys
+    train(small(preset, **keys), folder / "alone")
+    for copy in ("resumed", "sharded"):
+        shutil.copytree(folder / "alone", folder / copy, ignore=shutil.ignore_patterns("4", "6"))
+
+    train(small(preset, **keys), folder / "resumed")
+    assert_same_run(folder / "resumed", folder / "alone")
+
+    sharded = {"mesh__data": 2, "mesh__fsdp": 2, "mesh__tensor": 2, "train__microbatches": 2}
+    train(small(preset, **keys, **sharded), folder / "sharded")
+    ours, theirs = ([loss for _, _, loss in losses_of(folder / run)] for run in ("sharded", "alone"))
+    np.testing.assert_allclose(ours, theirs, atol=1e-4, rtol=0)

@@ -1,12 +1,10 @@
 """The hourglass, and attention that scores by distance: what each position sees, and what it costs."""
 
 import functools
-import shutil
 
 import numpy as np
 import pytest
 
-from t5x_lite import train
 from t5x_lite.errors import InputError
 from t5x_lite.models.cost import forward_flops
 from t5x_lite.models.inputs import Inputs
@@ -17,7 +15,7 @@ from tests.models.small import assert_trees_close, quick_jit, random_ids, small_
 from tests.models.test_cost import unrolled, xlas_count
 from tests.models.test_execution import loss_and_gradients
 from tests.models.test_transformer import EDITED, KEY, LENGTH, QUERY, forward, in_every_row, sight
-from tests.runs import assert_same_run, dotted, losses_of, small
+from tests.runs import dotted
 
 slow = functools.partial(pytest.param, marks=pytest.mark.slow)
 
@@ -111,23 +109,6 @@ def test_scanning_and_remat_change_no_gradient_of_an_hourglass():
     keys = HOURGLASS | {"layout": "decoder", "num_layers": 4, "attention": "banded", "window": 1}
     scanned = loss_and_gradients(**keys, full_attention_every=2, scan_layers=True, remat="full")
     assert_trees_close(scanned, loss_and_gradients(**keys, full_attention_every=2), 1e-4)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("family", ["deberta", "hourglass", "transformer_xl"])
-def test_a_preset_resumes_exactly_and_gives_the_same_losses_on_a_mesh(family, text_file, tmp_path):
-    def run(name, **keys):
-        keys |= {"model__num_layers": 1 + (family == "hourglass"), "train__batch_size": 8}
-        train(small(f"{family}:tiny", text_file, **keys), tmp_path / name)
-        return [loss for _, _, loss in losses_of(tmp_path / name)]
-
-    alone = run("alone")
-    for name in ("resumed", "spread"):
-        shutil.copytree(tmp_path / "alone", tmp_path / name, ignore=shutil.ignore_patterns("4", "6"))
-    run("resumed")
-    assert_same_run(tmp_path / "resumed", tmp_path / "alone")
-    spread = run("spread", mesh__fsdp=2, mesh__tensor=2, train__microbatches=2)
-    np.testing.assert_allclose(spread, alone, atol=1e-4, rtol=0)
 
 
 def test_an_hourglass_counts_the_flops_that_xla_does():

@@ -1,12 +1,9 @@
-"""The patterns inside whole experiments: what they refuse, what they cost, and that they shard and resume."""
-
-import shutil
+"""The patterns inside whole experiments: what they refuse, and what they cost."""
 
 import jax
 import numpy as np
 import pytest
 
-from t5x_lite import train
 from t5x_lite.errors import InputError
 from t5x_lite.kernels.attention.mask import Mask
 from t5x_lite.models.attention import ATTENTIONS
@@ -17,7 +14,7 @@ from t5x_lite.models.load import Load
 from t5x_lite.models.transformer import Transformer
 from t5x_lite.models.weights import Networks
 from tests.models.small import small_settings
-from tests.runs import assert_same_run, losses_of, small
+from tests.runs import small
 
 LINEAR = ["dilated", "longformer", "bigbird", "linformer", "performer"]
 
@@ -73,28 +70,3 @@ def test_flops_agree_with_xlas_count(name):
     forward = jax.jit(lambda weights, x: networks.bind(weights)["it"](x, View(Mask()), None))
     counted = forward.lower(shapes, np.zeros((1, 512, 256), "f")).cost_analysis()["flops"]
     assert pattern.flops(settings, 512, 512, causal=False, window=None) == pytest.approx(counted, rel=0.02)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    ("preset", "keys"),
-    [
-        ("longformer:tiny", {}),
-        ("bigbird:tiny", {}),
-        ("linformer:tiny", {}),
-        ("performer:tiny", {}),
-        ("gpt2:tiny", {"model__attention": "dilated", "model__window": 3}),
-    ],
-)
-def test_it_resumes_exactly_and_gives_the_same_losses_on_another_mesh(preset, keys, text_file, tmp_path):
-    keys = keys | {"text": text_file, "train__steps": 4, "eval__max_examples": 4}
-    train(small(preset, **keys), tmp_path / "alone")
-    for copy in ("resumed", "sharded"):
-        shutil.copytree(tmp_path / "alone", tmp_path / copy, ignore=shutil.ignore_patterns("4"))
-
-    train(small(preset, **keys), tmp_path / "resumed")
-    assert_same_run(tmp_path / "resumed", tmp_path / "alone")
-
-    train(small(preset, **keys, mesh__fsdp=2, mesh__tensor=2, train__microbatches=2), tmp_path / "sharded")
-    ours, theirs = ([loss for _, _, loss in losses_of(tmp_path / run)] for run in ("sharded", "alone"))
-    np.testing.assert_allclose(ours, theirs, atol=1e-4, rtol=0)

@@ -106,6 +106,7 @@ def random_keys(seed):
     }
     keys = {name: rng.choice(values) for name, values in choices.items()}
     keys["output_transform"] |= keys["embedding_dim"] is not None and keys["tie_embeddings"]
+    keys["wide_output"] &= keys["output_transform"]
     schemes = list(POSITIONS.classes)
     return keys | {"layout": LAYOUTS[seed % 3], "positions": schemes[(seed + seed // 6) % len(schemes)]}
 

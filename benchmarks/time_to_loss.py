@@ -50,7 +50,7 @@ def _shape(layers: int, width: int) -> dict[str, int]:
 
 
 _SHORT_ROWS = {"data.length": 64, "train.batch_size": 32}  # they get BERT off its plateau sooner
-# The papers' steps take about 17 minutes on one core.
+# The papers' steps take about a quarter of an hour on one core.
 PAIRS = {
     "decoder": (
         Recipe("gpt2:tiny", _shape(3, 192), 1972, (2e-3, 4e-3, 8e-3)),

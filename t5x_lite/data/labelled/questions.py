@@ -102,11 +102,10 @@ def _answers(fields: Mapping[str, Any]) -> list[tuple[Any, Any]]:
     texts, starts = _first(fields, _ANSWERS), _first(fields, _STARTS)
     if texts is None:
         raise BadRow(f"it has no answers, in any of {', '.join(_ANSWERS)}. An empty list says there are none")
-    if "answers" in fields:
-        texts = unpacked(texts)
-    if isinstance(texts, Mapping):
-        texts, starts = texts.get("text"), texts.get("answer_start")
-    answers: list[Any] = [] if texts == "" else as_list(texts)
+    held: Any = unpacked(texts) if "answers" in fields else texts
+    if isinstance(held, Mapping):
+        held, starts = held.get("text"), held.get("answer_start")
+    answers = [] if held == "" else as_list(held)
     if all(isinstance(answer, Mapping) for answer in answers):
         return [(answer.get("text"), answer.get("answer_start")) for answer in answers]
     starts = [None] * len(answers) if starts in (None, "") else as_list(starts)

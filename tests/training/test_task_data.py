@@ -174,3 +174,9 @@ def test_a_mixture_draws_by_weight_and_gives_each_source_its_template(opened, to
 def test_mistakes_name_their_key(opened, classes, keys, message):
     with pytest.raises(InputError, match=message):
         opened(**{"train": classes} | keys)
+
+
+def test_a_regression_that_is_asked_for_stays_one_on_whole_numbers(opened, tmp_path):
+    file = write_lines(tmp_path / "a.jsonl", [{"text": f"text {n}", "label": n % 5} for n in range(20)])
+    task = opened(file, suggested={"labels": None, "regression": True}, objective__regression=True).task
+    assert task.regression and task.labels is None

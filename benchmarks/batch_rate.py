@@ -15,10 +15,10 @@ import time
 from collections import defaultdict
 from collections.abc import Iterator
 
-from t5x_lite.training.batches import TrainingBatches
 from t5x_lite.training.configure import load_config
-from t5x_lite.training.corpus import open_data
-from t5x_lite.training.prefetch import prefetched
+from t5x_lite.training.feed.batches import TrainingBatches
+from t5x_lite.training.feed.corpus import open_data
+from t5x_lite.training.feed.prefetch import prefetched
 from t5x_lite.training.program import setup_for
 
 PRESETS = {"span_corruption": "t5:tiny", "mlm": "bert:tiny"}

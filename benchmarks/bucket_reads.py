@@ -27,11 +27,11 @@ from t5x_lite.data.store import files
 from t5x_lite.storage.block_cache import BlockCache
 from t5x_lite.storage.paths import as_path
 from t5x_lite.storage.writing import local_folder
-from t5x_lite.training.batches import TrainingBatches
 from t5x_lite.training.configure import load_config
-from t5x_lite.training.corpus import open_data
 from t5x_lite.training.experiment import Experiment
-from t5x_lite.training.prefetch import prefetched
+from t5x_lite.training.feed.batches import TrainingBatches
+from t5x_lite.training.feed.corpus import open_data
+from t5x_lite.training.feed.prefetch import prefetched
 from t5x_lite.training.program import setup_for
 from t5x_lite.training.train import train
 from tests.data.corpora import write_vocabulary

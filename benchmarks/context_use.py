@@ -18,11 +18,11 @@ import scipy.stats
 from t5x_lite.data.window import WindowSpec
 from t5x_lite.hub.opening import open_model
 from t5x_lite.models.inputs import Inputs
-from t5x_lite.training.batches import HostBatch
 from t5x_lite.training.configure import config_for_model
-from t5x_lite.training.corpus import open_data
 from t5x_lite.training.evaluate import load_evaluator
-from t5x_lite.training.trackers import Silence
+from t5x_lite.training.feed.batches import HostBatch
+from t5x_lite.training.feed.corpus import open_data
+from t5x_lite.training.running.trackers import Silence
 
 _COUNTED_WINDOWS, _COUNTED_LENGTH = 4000, 512
 

@@ -14,7 +14,7 @@ import psutil
 
 from t5x_lite import load_config, train
 from t5x_lite.training.host_memory import keep_freed_memory
-from t5x_lite.training.trackers import Silence
+from t5x_lite.training.running.trackers import Silence
 
 KEYS = {
     "model.d_model": 16,

@@ -42,9 +42,9 @@ SUITES: dict[str, dict[str, Json]] = {
 def serve_ours(pipe: Connection, config: str, overrides: Json) -> None:
     keep_freed_memory()
     from t5x_lite.config.validate import to_tree
-    from t5x_lite.training.batches import TrainingBatches
     from t5x_lite.training.bench import TimedStep, synthetic_program
     from t5x_lite.training.configure import load_config
+    from t5x_lite.training.feed.batches import TrainingBatches
     from t5x_lite.training.peak_rate import current_peak
 
     experiment = load_config(

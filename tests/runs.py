@@ -12,9 +12,9 @@ from t5x_lite.checkpoints.checkpoint import Checkpoint
 from t5x_lite.checkpoints.metrics_log import read_rows
 from t5x_lite.checkpoints.run_directory import RunDirectory
 from t5x_lite.models.weights import initialize
-from t5x_lite.training.batches import TrainingBatches
 from t5x_lite.training.bench import synthetic_program
 from t5x_lite.training.configure import load_config
+from t5x_lite.training.feed.batches import TrainingBatches
 
 SMALL = {
     "model.d_model": 16,

@@ -39,7 +39,7 @@ def run(arguments: argparse.Namespace) -> None:
     from t5x_lite.cli.terminal import Display
     from t5x_lite.data.corpus import Corpus
     from t5x_lite.data.inputs import Inputs
-    from t5x_lite.training.corpus import sentinels_for
+    from t5x_lite.training.feed.corpus import sentinels_for
     from t5x_lite.training.program import setup_for
 
     with Display() as display:
@@ -62,9 +62,9 @@ def run(arguments: argparse.Namespace) -> None:
 
 def _task_summary(experiment: "Experiment") -> dict[str, Any]:
     """A task has no store, so this only checks its examples, and counts them."""
-    from t5x_lite.training.start import Start
-    from t5x_lite.training.task_data import TaskData
-    from t5x_lite.training.trackers import Silence
+    from t5x_lite.training.feed.task_data import TaskData
+    from t5x_lite.training.origins.start import Start
+    from t5x_lite.training.running.trackers import Silence
 
     data = Start(experiment, run=None).open_data(Silence())
     assert isinstance(data, TaskData)

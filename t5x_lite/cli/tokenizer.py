@@ -31,7 +31,7 @@ def run(arguments: argparse.Namespace) -> None:
     from t5x_lite.cli.terminal import Display
     from t5x_lite.data.inputs import Inputs
     from t5x_lite.data.tokenizers.measuring import measure
-    from t5x_lite.training.corpus import sentinels_for
+    from t5x_lite.training.feed.corpus import sentinels_for
 
     if path := experiment.tokenizer.path:
         logger.info("Using %s. To train one instead, add --config.tokenizer.path=None.", path)

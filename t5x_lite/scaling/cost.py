@@ -12,8 +12,8 @@ from t5x_lite.models.weights import Networks, Weight
 from t5x_lite.objectives.base import Objective, Setup
 from t5x_lite.objectives.example import Shapes
 from t5x_lite.objectives.taught import PREFIX
-from t5x_lite.training.batches import example_shapes
 from t5x_lite.training.experiment import Experiment
+from t5x_lite.training.feed.batches import example_shapes
 from t5x_lite.training.program import passes_in_a_step
 
 

@@ -16,7 +16,7 @@ from t5x_lite.data.store.prepare import Progress
 from t5x_lite.errors import InputError
 from t5x_lite.parallel import hosts
 from t5x_lite.training.experiment import Experiment
-from t5x_lite.training.run_data import RunData
+from t5x_lite.training.feed.run_data import RunData
 
 # Text and tokenizers are compared by content, and may lie anywhere.
 _EACH_HOSTS_OWN = ("data.train.", "data.eval.", "tokenizer.path.", "data.workers.", "train.loader_workers.")

@@ -11,9 +11,9 @@ from t5x_lite.checkpoints.checkpoint import Progress
 from t5x_lite.data.vocabulary import Vocabulary
 from t5x_lite.models.weights import initialize
 from t5x_lite.parallel.mesh import batch_ways
-from t5x_lite.training.batches import TrainingBatches
 from t5x_lite.training.compiler import explained_failures
 from t5x_lite.training.experiment import Experiment
+from t5x_lite.training.feed.batches import TrainingBatches
 from t5x_lite.training.peak_rate import peak_flops
 from t5x_lite.training.program import Program
 

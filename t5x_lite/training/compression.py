@@ -18,11 +18,11 @@ from t5x_lite.models.weights import Networks, Weight
 from t5x_lite.storage.manifests import write_json
 from t5x_lite.training.compiler import explained_failures
 from t5x_lite.training.configure import config_for_model
-from t5x_lite.training.corpus import model_tokenizer
 from t5x_lite.training.evaluate import evaluate
 from t5x_lite.training.experiment import Experiment
-from t5x_lite.training.stored_config import stored_config
-from t5x_lite.training.trackers import Listener
+from t5x_lite.training.feed.corpus import model_tokenizer
+from t5x_lite.training.origins.stored_config import stored_config
+from t5x_lite.training.running.trackers import Listener
 
 
 def compress(

@@ -16,10 +16,10 @@ from t5x_lite.hub.pretrained import Pretrained
 from t5x_lite.hub.run_model import RunModel
 from t5x_lite.objectives import DEFAULT_OBJECTIVES
 from t5x_lite.training.experiment import Experiment
-from t5x_lite.training.inherited import FITTED_KEYS, brought_by, lean_keys, portable, suggested_by
-from t5x_lite.training.outside_code import refuse_unasked
-from t5x_lite.training.stored_config import ORIGIN_KEYS, is_same_origin
-from t5x_lite.training.teaching import with_teacher, without_teacher
+from t5x_lite.training.origins.inherited import FITTED_KEYS, brought_by, lean_keys, portable, suggested_by
+from t5x_lite.training.origins.outside_code import refuse_unasked
+from t5x_lite.training.origins.stored_config import ORIGIN_KEYS, is_same_origin
+from t5x_lite.training.origins.teaching import with_teacher, without_teacher
 
 # Ways to say one thing. Within a layer each replaces those before it, and between layers the later one counts.
 _ALTERNATIVES = {"train": ("steps", "tokens", "epochs"), "optimizer": ("warmup_steps", "warmup_share")}

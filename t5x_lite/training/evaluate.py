@@ -15,15 +15,15 @@ from t5x_lite.inference.perplexity import strided_perplexity
 from t5x_lite.models.weights import Arrays
 from t5x_lite.training.agreement import open_together, require_same_config
 from t5x_lite.training.compiler import explained_failures, use_compile_cache
-from t5x_lite.training.corpus import model_tokenizer, read_for_scoring
-from t5x_lite.training.evaluation import Evaluator, TextEvaluator
 from t5x_lite.training.experiment import Experiment
-from t5x_lite.training.opening import open_for_scoring
+from t5x_lite.training.feed.corpus import model_tokenizer, read_for_scoring
+from t5x_lite.training.feed.opening import open_for_scoring
+from t5x_lite.training.feed.run_data import RunData
+from t5x_lite.training.origins.start import pretrained_weights
+from t5x_lite.training.origins.stored_config import stored_config
 from t5x_lite.training.program import Program
-from t5x_lite.training.run_data import RunData
-from t5x_lite.training.start import pretrained_weights
-from t5x_lite.training.stored_config import stored_config
-from t5x_lite.training.trackers import Listener, Silence
+from t5x_lite.training.running.trackers import Listener, Silence
+from t5x_lite.training.scoring.evaluation import Evaluator, TextEvaluator
 
 logger = logging.getLogger(__name__)
 

@@ -21,11 +21,11 @@ from t5x_lite.objectives import OBJECTIVES
 from t5x_lite.objectives.base import Needs, Objective, Setup
 from t5x_lite.objectives.tasks.base import Task
 from t5x_lite.parallel.mesh import MeshSettings
-from t5x_lite.training.batches import example_shapes
+from t5x_lite.training.feed.batches import example_shapes
 from t5x_lite.training.optimizers import OPTIMIZERS
 from t5x_lite.training.optimizers.base import Optimizer
+from t5x_lite.training.running.spikes import SpikeSettings
 from t5x_lite.training.settings import EvalSettings, TrainSettings
-from t5x_lite.training.spikes import SpikeSettings
 
 _SHORTEST_SEQUENCE = 8  # room for the special tokens and some text
 _MODEL_PARTS: dict[str, Registry[Any]] = {

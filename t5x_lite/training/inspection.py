@@ -11,13 +11,13 @@ from t5x_lite.checkpoints.run_directory import RunDirectory
 from t5x_lite.data.tokenizers.base import Tokenizer
 from t5x_lite.errors import InputError
 from t5x_lite.objectives.example import Example
-from t5x_lite.training.corpus import run_tokenizer
 from t5x_lite.training.experiment import Experiment
-from t5x_lite.training.opening import open_for_training
-from t5x_lite.training.rollbacks import examples_of_step, read_skips
-from t5x_lite.training.run_data import RunData
-from t5x_lite.training.start import Start
-from t5x_lite.training.trackers import Listener
+from t5x_lite.training.feed.corpus import run_tokenizer
+from t5x_lite.training.feed.opening import open_for_training
+from t5x_lite.training.feed.run_data import RunData
+from t5x_lite.training.origins.start import Start
+from t5x_lite.training.running.rollbacks import examples_of_step, read_skips
+from t5x_lite.training.running.trackers import Listener
 
 logger = logging.getLogger(__name__)
 

@@ -24,10 +24,10 @@ from t5x_lite.parallel.mesh import MeshSettings, all_devices, divisors
 from t5x_lite.training.agreement import require_same_config
 from t5x_lite.training.compiler import use_compile_cache
 from t5x_lite.training.configure import config_for_model
-from t5x_lite.training.corpus import model_tokenizer
 from t5x_lite.training.experiment import Experiment
+from t5x_lite.training.feed.corpus import model_tokenizer
+from t5x_lite.training.origins.start import pretrained_weights
 from t5x_lite.training.program import Program
-from t5x_lite.training.start import pretrained_weights
 
 logger = logging.getLogger(__name__)
 

@@ -16,9 +16,9 @@ from t5x_lite.objectives.example import Shapes
 from t5x_lite.parallel.mesh import platform_of
 from t5x_lite.parallel.rows import HostRows
 from t5x_lite.parallel.sharding import RULES
-from t5x_lite.training.batches import HostBatch, example_shapes
 from t5x_lite.training.compiler import compiler_options
 from t5x_lite.training.experiment import Experiment
+from t5x_lite.training.feed.batches import HostBatch, example_shapes
 from t5x_lite.training.state import StateLayout
 from t5x_lite.training.step import Steps
 

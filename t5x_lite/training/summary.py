@@ -7,9 +7,9 @@ from t5x_lite.config.validate import to_tree
 from t5x_lite.hub.matching import export_outlook
 from t5x_lite.models.weights import Networks
 from t5x_lite.objectives import OBJECTIVES
+from t5x_lite.training.feed.run_data import RunData
 from t5x_lite.training.optimizers import OPTIMIZERS
 from t5x_lite.training.program import Program
-from t5x_lite.training.run_data import RunData
 
 logger = logging.getLogger(__name__)
 

@@ -15,20 +15,20 @@ from t5x_lite.checkpoints.run_directory import RunDirectory, split_step
 from t5x_lite.parallel import hosts
 from t5x_lite.parallel.mesh import batch_ways
 from t5x_lite.training.agreement import require_same_config, require_shared
-from t5x_lite.training.best import BestTracker
 from t5x_lite.training.compiler import explained_failures, use_compile_cache
-from t5x_lite.training.evaluation import Evaluator
 from t5x_lite.training.experiment import Experiment
-from t5x_lite.training.loop import Loop
-from t5x_lite.training.profiling import Profiler
+from t5x_lite.training.origins.start import Start
 from t5x_lite.training.program import Program
-from t5x_lite.training.rollbacks import Rollbacks, Skip, set_aside_spiked
-from t5x_lite.training.spikes import LastingSpike
-from t5x_lite.training.start import Start
+from t5x_lite.training.running.loop import Loop
+from t5x_lite.training.running.profiling import Profiler
+from t5x_lite.training.running.rollbacks import Rollbacks, Skip, set_aside_spiked
+from t5x_lite.training.running.spikes import LastingSpike
+from t5x_lite.training.running.stopping import Stopper
+from t5x_lite.training.running.trackers import Listener, Silence, Trackers, check_trackers
+from t5x_lite.training.scoring.best import BestTracker
+from t5x_lite.training.scoring.evaluation import Evaluator
 from t5x_lite.training.state import TrainState
-from t5x_lite.training.stopping import Stopper
 from t5x_lite.training.summary import announce
-from t5x_lite.training.trackers import Listener, Silence, Trackers, check_trackers
 
 logger = logging.getLogger(__name__)
 

@@ -10,8 +10,8 @@ from t5x_lite.models.attention.base import Attention
 from t5x_lite.models.transformer import Transformer
 from t5x_lite.models.weights import Networks, Weight
 from t5x_lite.objectives.base import Setup, Step
-from t5x_lite.training.batches import TrainingBatches
 from t5x_lite.training.configure import load_config
+from t5x_lite.training.feed.batches import TrainingBatches
 from tests.models.small import quick_jit, small_settings
 
 FAMILIES = [name for name, file in shipped_configs().items() if "/" not in name and "tiny" in sizes(file)]

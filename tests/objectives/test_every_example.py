@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from t5x_lite.objectives.example import stack_examples
-from t5x_lite.training.batches import TrainingBatches, example_shapes
+from t5x_lite.training.feed.batches import TrainingBatches, example_shapes
 from tests.objectives.cases import CASES, objective_of
 from tests.objectives.texts import (
     FIRST_STRANGER,

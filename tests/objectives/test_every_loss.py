@@ -11,7 +11,7 @@ from t5x_lite.data.window import Window
 from t5x_lite.models.weights import Networks
 from t5x_lite.objectives.base import Draw, Setup
 from t5x_lite.objectives.example import stack_examples
-from t5x_lite.training.batches import example_shapes
+from t5x_lite.training.feed.batches import example_shapes
 from t5x_lite.training.optimizers.adamw import AdamW
 from t5x_lite.training.state import TrainState
 from t5x_lite.training.step import Steps

@@ -7,9 +7,9 @@ import pytest
 
 from t5x_lite.errors import InputError
 from t5x_lite.objectives.mlm import MaskedLM
-from t5x_lite.training.batches import HeldOutBatches, TrainingBatches
 from t5x_lite.training.configure import load_config
-from t5x_lite.training.corpus import open_data
+from t5x_lite.training.feed.batches import HeldOutBatches, TrainingBatches
+from t5x_lite.training.feed.corpus import open_data
 from t5x_lite.training.program import setup_for
 from tests.data.tokenizers.samples import prose, trained
 from tests.objectives.texts import (

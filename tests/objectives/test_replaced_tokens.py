@@ -7,7 +7,7 @@ from t5x_lite.data.vocabulary import Vocabulary
 from t5x_lite.models.weights import Networks
 from t5x_lite.objectives.base import Setup, Step
 from t5x_lite.objectives.replaced_tokens import ReplacedTokenDetection, _sample
-from t5x_lite.training.batches import TrainingBatches
+from t5x_lite.training.feed.batches import TrainingBatches
 from tests.models.small import VOCAB, quick_jit, random_weights, small_settings
 
 OBJECTIVE = ReplacedTokenDetection(generator_size=0.5, mask_rate=0.5)

@@ -162,8 +162,8 @@ def test_a_tokenizer_that_was_replaced_is_fetched_again(bucket, tmp_path):
 
 
 def test_the_reads_of_a_batch_go_out_together(bucket, emulator, text_file):
-    from t5x_lite.training.batches import TrainingBatches
-    from t5x_lite.training.corpus import open_data
+    from t5x_lite.training.feed.batches import TrainingBatches
+    from t5x_lite.training.feed.corpus import open_data
     from t5x_lite.training.program import setup_for
     from tests.runs import small
 

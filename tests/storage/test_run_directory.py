@@ -9,7 +9,7 @@ from t5x_lite.data.sources.formats import tfrecord
 from t5x_lite.data.sources.settings import ReadSettings
 from t5x_lite.errors import InputError, RunError
 from t5x_lite.storage import segments
-from t5x_lite.training.trackers import Silence, Trackers
+from t5x_lite.training.running.trackers import Silence, Trackers
 from tests.buckets import contents, lapse
 
 pytestmark = pytest.mark.usefixtures("quick_renewals")

@@ -12,7 +12,7 @@ from t5x_lite.checkpoints.run_directory import RunDirectory
 from t5x_lite.cli.main import main
 from t5x_lite.hub.opening import open_model
 from t5x_lite.training.configure import load_config
-from t5x_lite.training.trackers import Silence
+from t5x_lite.training.running.trackers import Silence
 from tests.buckets import contents, lapse, upload
 from tests.hosts import Hosts, train_command
 from tests.runs import arrays_of, assert_same_run, losses_of, small

@@ -20,11 +20,11 @@ from t5x_lite.hub.opening import open_model
 from t5x_lite.parallel import hosts
 from t5x_lite.parallel.rows import HostRows
 from t5x_lite.training import agreement
-from t5x_lite.training.batches import TrainingBatches
 from t5x_lite.training.bench import bench
 from t5x_lite.training.configure import config_for_model
 from t5x_lite.training.evaluate import evaluate
-from t5x_lite.training.stopping import Stopper
+from t5x_lite.training.feed.batches import TrainingBatches
+from t5x_lite.training.running.stopping import Stopper
 from tests.runs import small, write_text
 from tests.training.spiking import GUARD, spiking
 

@@ -3,7 +3,7 @@ import math
 import pytest
 
 from t5x_lite.errors import InputError
-from t5x_lite.training.best import BestTracker
+from t5x_lite.training.scoring.best import BestTracker
 from t5x_lite.training.settings import EvalSettings
 
 

@@ -14,9 +14,9 @@ from t5x_lite.hub.opening import open_model
 from t5x_lite.models.inputs import Inputs
 from t5x_lite.parallel import hosts
 from t5x_lite.training.configure import config_for_model
-from t5x_lite.training.corpus import open_data
 from t5x_lite.training.evaluate import evaluate, load_evaluator
-from t5x_lite.training.trackers import Silence
+from t5x_lite.training.feed.corpus import open_data
+from t5x_lite.training.running.trackers import Silence
 from tests.runs import dotted, edit_record, losses_of, small, write_text
 
 

@@ -9,7 +9,7 @@ from t5x_lite import InputError, load_config, train
 from t5x_lite.checkpoints.run_directory import RunDirectory
 from t5x_lite.data.tokenizers.settings import TokenizerSettings
 from t5x_lite.data.tokenizers.training import train_tokenizer
-from t5x_lite.training.stored_config import stored_config
+from t5x_lite.training.origins.stored_config import stored_config
 from tests.runs import assert_same_run, edit_record, losses_of, small, write_text
 
 

@@ -6,8 +6,8 @@ import pytest
 
 from t5x_lite.models.weights import initialize
 from t5x_lite.objectives.causal_lm import CausalLM
-from t5x_lite.training.batches import TrainingBatches
 from t5x_lite.training.bench import synthetic_program
+from t5x_lite.training.feed.batches import TrainingBatches
 from tests.runs import small, synthetic_run
 
 

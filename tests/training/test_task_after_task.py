@@ -9,7 +9,7 @@ from t5x_lite.checkpoints.settings import CheckpointSettings
 from t5x_lite.data.vocabulary import Vocabulary
 from t5x_lite.objectives.base import Setup
 from t5x_lite.objectives.tasks.text_to_text import TextToText
-from t5x_lite.training.inherited import suggested_by
+from t5x_lite.training.origins.inherited import suggested_by
 from tests.models.small import small_settings
 
 SUMMARIES = {"name": "text_to_text", "template": "summarize: ", "metrics": ["rougeL"], "source_column": "a"}

@@ -7,7 +7,7 @@ import pytest
 
 from t5x_lite.data.tokenizers.frames import frame_for
 from t5x_lite.errors import InputError
-from t5x_lite.training.opening import open_for_training
+from t5x_lite.training.feed.opening import open_for_training
 from tests.labelled import sentences, small_task, write_classes, write_lines, write_pairs
 
 

@@ -15,13 +15,13 @@ from t5x_lite.data.tokenizers.loading import load_tokenizer
 from t5x_lite.data.tokenizers.settings import TokenizerSettings
 from t5x_lite.objectives import OBJECTIVES
 from t5x_lite.scaling.sweeps.directory import Case, SweepDirectory
-from t5x_lite.training.corpus import open_data
 from t5x_lite.training.experiment import Experiment
-from t5x_lite.training.opening import open_for_training
-from t5x_lite.training.run_data import RunData, TextData
-from t5x_lite.training.start import Start
-from t5x_lite.training.stored_config import stored_config
-from t5x_lite.training.trackers import Listener
+from t5x_lite.training.feed.corpus import open_data
+from t5x_lite.training.feed.opening import open_for_training
+from t5x_lite.training.feed.run_data import RunData, TextData
+from t5x_lite.training.origins.start import Start
+from t5x_lite.training.origins.stored_config import stored_config
+from t5x_lite.training.running.trackers import Listener
 
 _REGULARIZERS = ("z_loss", "label_smoothing")  # the held-out loss leaves them out
 _LONGEST_VALUE, _LONGEST_NAME = 32, 120

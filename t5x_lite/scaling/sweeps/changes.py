@@ -9,7 +9,7 @@ from t5x_lite.scaling.sweeps.cases import value_at
 from t5x_lite.scaling.sweeps.directory import Case, Run, SweepDirectory
 from t5x_lite.scaling.sweeps.request import Request
 from t5x_lite.scaling.sweeps.settings import Rules
-from t5x_lite.training.stored_config import ORIGIN_KEYS, is_same_origin
+from t5x_lite.training.origins.stored_config import ORIGIN_KEYS, is_same_origin
 
 _ABSENT = object()
 

@@ -14,11 +14,11 @@ from t5x_lite.scaling.sweeps.derive import Deriver, with_keys
 from t5x_lite.scaling.sweeps.directory import Case, Figures, Manifest, Run, SweepDirectory
 from t5x_lite.scaling.sweeps.request import Request
 from t5x_lite.scaling.sweeps.settings import Point, Rules, SweepSettings
-from t5x_lite.training.corpus import sentinels_for
 from t5x_lite.training.experiment import Experiment
-from t5x_lite.training.start import Start
-from t5x_lite.training.stored_config import stored_config
-from t5x_lite.training.trackers import Listener
+from t5x_lite.training.feed.corpus import sentinels_for
+from t5x_lite.training.origins.start import Start
+from t5x_lite.training.origins.stored_config import stored_config
+from t5x_lite.training.running.trackers import Listener
 
 logger = logging.getLogger(__name__)
 

@@ -16,7 +16,7 @@ from t5x_lite.scaling.sweeps.planning import figures_of
 from t5x_lite.scaling.sweeps.settings import LENGTH_KEYS, SCALE_KEYS, WIDTH_KEYS, Point
 from t5x_lite.storage.manifests import write_json
 from t5x_lite.training.experiment import Experiment
-from t5x_lite.training.outside_code import refuse_unasked
+from t5x_lite.training.origins.outside_code import refuse_unasked
 
 
 @dataclass(frozen=True)

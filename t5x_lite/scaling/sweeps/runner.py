@@ -17,7 +17,7 @@ from t5x_lite.scaling.sweeps.planning import Plan
 from t5x_lite.scaling.sweeps.slurm import SlurmLauncher
 from t5x_lite.scaling.sweeps.table import write_table
 from t5x_lite.storage.manifests import write_json
-from t5x_lite.training.stopping import Stopper
+from t5x_lite.training.running.stopping import Stopper
 
 logger = logging.getLogger(__name__)
 

@@ -50,7 +50,7 @@ def work_alone(path: Path) -> None:
 
 def _train(folder: RunFolder) -> Outcome:
     from t5x_lite.training.configure import load_config
-    from t5x_lite.training.recorder import DivergedError
+    from t5x_lite.training.running.recorder import DivergedError
     from t5x_lite.training.train import train
 
     try:

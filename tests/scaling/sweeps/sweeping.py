@@ -7,7 +7,7 @@ from t5x_lite.scaling.sweeps.request import Request
 from t5x_lite.scaling.sweeps.runner import run_sweep
 from t5x_lite.scaling.sweeps.table import read_table
 from t5x_lite.scaling.sweeps.worker import work
-from t5x_lite.training.trackers import Silence
+from t5x_lite.training.running.trackers import Silence
 from tests.runs import SMALL, dotted
 
 TOKENS_PER_STEP = SMALL["train.batch_size"] * SMALL["data.length"]

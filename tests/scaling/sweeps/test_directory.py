@@ -13,7 +13,7 @@ from t5x_lite.scaling.sweeps.directory import Outcome, SweepDirectory
 from t5x_lite.scaling.sweeps.recommend import recommend
 from t5x_lite.scaling.sweeps.table import is_sweep, read_table
 from t5x_lite.training.configure import load_config
-from t5x_lite.training.corpus import fingerprints_of, open_data
+from t5x_lite.training.feed.corpus import fingerprints_of, open_data
 from tests.runs import flags, write_text
 from tests.scaling.sweeps.sweeping import Instant, finish, planned, swept
 

@@ -8,11 +8,11 @@ from functools import cached_property
 from t5x_lite.data.corpus import Corpus
 from t5x_lite.data.tokenizers.base import Tokenizer
 from t5x_lite.objectives.base import Objective, Setup
-from t5x_lite.training.batches import Batches, TrainingBatches
-from t5x_lite.training.corpus import fingerprints_of
-from t5x_lite.training.evaluation import Evaluator, TextEvaluator
 from t5x_lite.training.experiment import Experiment
+from t5x_lite.training.feed.batches import Batches, TrainingBatches
+from t5x_lite.training.feed.corpus import fingerprints_of
 from t5x_lite.training.program import Program, setup_for
+from t5x_lite.training.scoring.evaluation import Evaluator, TextEvaluator
 
 
 class RunData(ABC):

@@ -13,7 +13,7 @@ from t5x_lite.errors import RunError
 from t5x_lite.models.weights import Arrays
 from t5x_lite.training.peak_rate import peak_flops
 from t5x_lite.training.program import Program
-from t5x_lite.training.spikes import SpikeGuard
+from t5x_lite.training.running.spikes import SpikeGuard
 
 logger = logging.getLogger(__name__)
 

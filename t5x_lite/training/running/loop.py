@@ -13,18 +13,18 @@ from t5x_lite.objectives.example import Batch
 from t5x_lite.parallel import hosts
 from t5x_lite.parallel.ballot import Ballot
 from t5x_lite.parallel.watchdog import note_progress
-from t5x_lite.training.batches import Batches
-from t5x_lite.training.best import BestTracker
-from t5x_lite.training.evaluation import Evaluator
-from t5x_lite.training.prefetch import prefetched
-from t5x_lite.training.profiling import Profiler
+from t5x_lite.training.feed.batches import Batches
+from t5x_lite.training.feed.prefetch import prefetched
 from t5x_lite.training.program import Program
-from t5x_lite.training.recorder import Recorder
-from t5x_lite.training.rollbacks import Skip, examples_of_step
-from t5x_lite.training.spikes import SpikeGuard
+from t5x_lite.training.running.profiling import Profiler
+from t5x_lite.training.running.recorder import Recorder
+from t5x_lite.training.running.rollbacks import Skip, examples_of_step
+from t5x_lite.training.running.spikes import SpikeGuard
+from t5x_lite.training.running.stopping import Stopper
+from t5x_lite.training.running.trackers import Trackers
+from t5x_lite.training.scoring.best import BestTracker
+from t5x_lite.training.scoring.evaluation import Evaluator
 from t5x_lite.training.state import TrainState
-from t5x_lite.training.stopping import Stopper
-from t5x_lite.training.trackers import Trackers
 
 
 @dataclass

@@ -16,13 +16,13 @@ from t5x_lite.data.tokenizers.base import Tokenizer
 from t5x_lite.data.tokenizers.loading import extend_tokenizer
 from t5x_lite.objectives.tasks.base import Task
 from t5x_lite.objectives.tasks.packing import PACKING_VERSION, shuffled
-from t5x_lite.training.corpus import sentinels_for
 from t5x_lite.training.experiment import Experiment
-from t5x_lite.training.predictions import TaskEvaluator
+from t5x_lite.training.feed.corpus import sentinels_for
+from t5x_lite.training.feed.records import Encoded, Records, read_records, some_of, with_labels_of
+from t5x_lite.training.feed.run_data import RunData
+from t5x_lite.training.feed.task_batches import TaskBatches
 from t5x_lite.training.program import Program
-from t5x_lite.training.records import Encoded, Records, read_records, some_of, with_labels_of
-from t5x_lite.training.run_data import RunData
-from t5x_lite.training.task_batches import TaskBatches
+from t5x_lite.training.scoring.predictions import TaskEvaluator
 
 logger = logging.getLogger(__name__)
 

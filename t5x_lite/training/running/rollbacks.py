@@ -19,10 +19,10 @@ from t5x_lite.errors import InputError
 from t5x_lite.parallel import hosts
 from t5x_lite.storage.threads import concurrently
 from t5x_lite.storage.writing import write_whole
-from t5x_lite.training.batches import Batches
 from t5x_lite.training.experiment import Experiment
-from t5x_lite.training.recorder import DivergedError
-from t5x_lite.training.spikes import LastingSpike
+from t5x_lite.training.feed.batches import Batches
+from t5x_lite.training.running.recorder import DivergedError
+from t5x_lite.training.running.spikes import LastingSpike
 
 logger = logging.getLogger(__name__)
 

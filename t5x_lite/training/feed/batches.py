@@ -14,7 +14,7 @@ from t5x_lite.data.window import Window
 from t5x_lite.objectives.base import Draw, Objective, Setup
 from t5x_lite.objectives.example import Example, Shapes, common_shapes, stack_examples
 from t5x_lite.storage.threads import concurrently
-from t5x_lite.training.synthetic import SyntheticStream
+from t5x_lite.training.feed.synthetic import SyntheticStream
 
 HostBatch = dict[str, np.ndarray]
 

@@ -15,7 +15,7 @@ from t5x_lite.objectives.example import Example, Shapes
 from t5x_lite.parallel import hosts
 from t5x_lite.parallel.mesh import batch_ways
 from t5x_lite.parallel.watchdog import note_progress
-from t5x_lite.training.batches import HeldOutBatches, HostBatch
+from t5x_lite.training.feed.batches import HeldOutBatches, HostBatch
 from t5x_lite.training.program import Program
 
 Sums = dict[str, float]

@@ -22,9 +22,9 @@ from t5x_lite.objectives import DEFAULT_OBJECTIVES, OBJECTIVES
 from t5x_lite.objectives.base import Objective
 from t5x_lite.objectives.taught import Taught, keys_of
 from t5x_lite.storage.paths import as_path
-from t5x_lite.training.inherited import FITTED_KEYS
-from t5x_lite.training.outside_code import refuse_unasked
-from t5x_lite.training.stored_config import is_same_origin
+from t5x_lite.training.origins.inherited import FITTED_KEYS
+from t5x_lite.training.origins.outside_code import refuse_unasked
+from t5x_lite.training.origins.stored_config import is_same_origin
 
 
 def with_teacher(layers: Sequence[Layer], asked: Tree, earlier: Pretrained | None) -> list[Layer]:

@@ -17,10 +17,10 @@ from t5x_lite.objectives.tasks.base import Task
 from t5x_lite.objectives.tasks.packing import plan_rows
 from t5x_lite.objectives.tasks.pieces import Encoding, packed, unpacked
 from t5x_lite.parallel.watchdog import note_progress
-from t5x_lite.training.batches import filled_batches
-from t5x_lite.training.evaluation import Evaluator, Sums
+from t5x_lite.training.feed.batches import filled_batches
+from t5x_lite.training.feed.records import Encoded
 from t5x_lite.training.program import Program
-from t5x_lite.training.records import Encoded
+from t5x_lite.training.scoring.evaluation import Evaluator, Sums
 
 _FEWEST_PROMPTS = 32  # that are decoded at a time, unless eval.batch_size says otherwise
 

@@ -10,8 +10,8 @@ from t5x_lite.checkpoints.metrics_log import MetricsLog, Row
 from t5x_lite.checkpoints.run_directory import RunDirectory
 from t5x_lite.errors import RunError
 from t5x_lite.storage.writing import local_folder
+from t5x_lite.training.running.wandb_log import WandbLog, check_wandb
 from t5x_lite.training.settings import TrainSettings
-from t5x_lite.training.wandb_log import WandbLog, check_wandb
 
 
 class Listener(Protocol):

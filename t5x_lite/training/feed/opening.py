@@ -5,10 +5,10 @@ from typing import Any
 
 from t5x_lite.data.store.prepare import Progress
 from t5x_lite.data.tokenizers.base import Tokenizer
-from t5x_lite.training.corpus import named_tokenizer, open_data, open_held_out
 from t5x_lite.training.experiment import Experiment
-from t5x_lite.training.run_data import RunData, TextData
-from t5x_lite.training.task_data import TaskData
+from t5x_lite.training.feed.corpus import named_tokenizer, open_data, open_held_out
+from t5x_lite.training.feed.run_data import RunData, TextData
+from t5x_lite.training.feed.task_data import TaskData
 
 
 def open_for_training(

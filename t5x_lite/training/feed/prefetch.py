@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
 from t5x_lite.data.workers import WorkerPool
-from t5x_lite.training.batches import Batches, HostBatch
+from t5x_lite.training.feed.batches import Batches, HostBatch
 
 Placed = TypeVar("Placed")
 

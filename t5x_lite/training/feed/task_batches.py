@@ -11,9 +11,9 @@ from t5x_lite.objectives.example import Example
 from t5x_lite.objectives.tasks.base import Task
 from t5x_lite.objectives.tasks.packing import Packing
 from t5x_lite.objectives.tasks.pieces import packed
-from t5x_lite.training.batches import Batches, example_shapes
 from t5x_lite.training.experiment import Experiment
-from t5x_lite.training.records import Encoded
+from t5x_lite.training.feed.batches import Batches, example_shapes
+from t5x_lite.training.feed.records import Encoded
 
 
 class TaskBatches(Batches):

@@ -15,7 +15,11 @@ from t5x_lite.hub.warm_start import load_weights
 from t5x_lite.models.weights import Arrays, Networks, initialize
 from t5x_lite.parallel import hosts
 from t5x_lite.training.agreement import open_together
-from t5x_lite.training.continuity import (
+from t5x_lite.training.experiment import Experiment
+from t5x_lite.training.feed.corpus import model_tokenizer, run_tokenizer
+from t5x_lite.training.feed.opening import open_for_training
+from t5x_lite.training.feed.run_data import RunData
+from t5x_lite.training.origins.continuity import (
     check_fork,
     check_fork_length,
     check_resume,
@@ -23,14 +27,10 @@ from t5x_lite.training.continuity import (
     follows_data,
     warn_of_another_architecture,
 )
-from t5x_lite.training.corpus import model_tokenizer, run_tokenizer
-from t5x_lite.training.experiment import Experiment
-from t5x_lite.training.opening import open_for_training
+from t5x_lite.training.origins.stored_config import ORIGIN_KEYS, stored_config
 from t5x_lite.training.program import Program
-from t5x_lite.training.run_data import RunData
+from t5x_lite.training.running.trackers import Listener
 from t5x_lite.training.state import TrainState
-from t5x_lite.training.stored_config import ORIGIN_KEYS, stored_config
-from t5x_lite.training.trackers import Listener
 
 logger = logging.getLogger(__name__)
 

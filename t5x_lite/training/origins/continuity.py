@@ -12,9 +12,9 @@ from t5x_lite.errors import InputError
 from t5x_lite.hub.pretrained import Pretrained
 from t5x_lite.models.settings import ModelSettings
 from t5x_lite.training.experiment import Experiment
-from t5x_lite.training.inherited import ARCHITECTURE_KEYS, FITTED_KEYS, architecture, brought_by
-from t5x_lite.training.outside_code import keys_of, naming_code
-from t5x_lite.training.stored_config import ORIGIN_KEYS, is_same_origin
+from t5x_lite.training.origins.inherited import ARCHITECTURE_KEYS, FITTED_KEYS, architecture, brought_by
+from t5x_lite.training.origins.outside_code import keys_of, naming_code
+from t5x_lite.training.origins.stored_config import ORIGIN_KEYS, is_same_origin
 
 logger = logging.getLogger(__name__)
 

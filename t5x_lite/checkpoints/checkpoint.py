@@ -1,22 +1,11 @@
-"""Checkpoints: plain arrays under our own names, written and read by Orbax.
-
-<step>/weights/     name → array
-<step>/optimizer/   "<weight's name>.<slot>" → array
-<step>/manifest/    JSON: the format, the progress, whether it is kept for good, each array's shape and checksum,
-                    and a checksum of all that
-frozen/             name → array, for weights that no step changes. Each step's manifest lists them
-"""
+"""Reads a checkpoint: plain arrays under our own names, and a manifest. docs/formats.md has the layout."""
 
 import contextlib
 import functools
 import json
-import os
-import re
-import sys
-import threading
 import zlib
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import jax
@@ -24,19 +13,18 @@ import orbax.checkpoint as ocp
 from etils import epath
 
 from t5x_lite.checkpoints.checksums import checksums
-from t5x_lite.checkpoints.orbax_folders import FROZEN, is_outage, orbax_path
-from t5x_lite.checkpoints.retention import Retention
-from t5x_lite.checkpoints.run_directory import FORMAT, RunDirectory
-from t5x_lite.checkpoints.settings import CheckpointSettings
+from t5x_lite.checkpoints.orbax_folders import FROZEN, brief_cause, is_outage, orbax_path
 from t5x_lite.errors import InputError, RunError
 from t5x_lite.models.weights import Arrays
 from t5x_lite.parallel import hosts
 from t5x_lite.storage.client import AccessError
-from t5x_lite.storage.paths import AnyPath, in_bucket
+from t5x_lite.storage.manifests import check_format
+from t5x_lite.storage.paths import AnyPath
 
 Group = Literal["weights", "optimizer"]
 
-_FORMAT_WITH_FROZEN = 2  # which a reader of format 1 would open with weights missing
+FORMAT = 1
+FORMAT_WITH_FROZEN = 2  # which a reader of format 1 would open with weights missing
 
 
 class DamagedCheckpointError(InputError):
@@ -108,9 +96,9 @@ class Checkpoint:
         except Exception as error:  # Orbax and TensorStore raise nothing narrower
             if is_outage(error):
                 raise RunError(
-                    f"Cannot read {self.folder}: {_cause(error)}. Run the same command again."
+                    f"Cannot read {self.folder}: {brief_cause(error)}. Run the same command again."
                 ) from error
-            self._pool_verdicts(f"{what} cannot be read ({_cause(error)})")
+            self._pool_verdicts(f"{what} cannot be read ({brief_cause(error)})")
         else:
             self._pool_verdicts(None)
         wrong = [name for name, checksum in checksums(arrays).items() if checksum != listed[name]["checksum"]]
@@ -131,13 +119,9 @@ class Checkpoint:
             raise
         except (OSError, ValueError, KeyError, TypeError) as error:
             raise self._damaged("its manifest cannot be read") from error
-        if manifest.pop("checksum", None) not in (None, _manifest_checksum(manifest)):
+        if manifest.pop("checksum", None) not in (None, manifest_checksum(manifest)):
             raise self._damaged("its manifest does not match its checksum")
-        if version not in (FORMAT, _FORMAT_WITH_FROZEN):
-            raise InputError(
-                f"{self.folder} has format {version}, and this t5x-lite reads up to format "
-                f"{_FORMAT_WITH_FROZEN}. Upgrade it."
-            )
+        check_format(self.folder, version, FORMAT_WITH_FROZEN)
         parts = [manifest.get(name) for name in ("progress", "weights", "optimizer")]
         if not all(isinstance(part, dict) for part in parts):
             raise self._damaged("its manifest is not whole")
@@ -149,102 +133,17 @@ class Checkpoint:
         return DamagedCheckpointError(f"The checkpoint {self.folder} is damaged: {cause}.")
 
 
-class Saver:
-    """Saves in the background. A failure surfaces at the next `save` or at `close`, and deletes nothing."""
+def manifest_checksum(manifest: Mapping[str, Any]) -> int:
+    """A flipped bit in a count would be sound JSON, and move the run to other data.
 
-    def __init__(self, run: RunDirectory, settings: CheckpointSettings, reach: int = 0) -> None:
-        """A checkpoint from `reach` steps before the latest, or earlier, is kept too."""
-        self._folder, self._settings, self._owner = run.checkpoints, settings, threading.current_thread()
-        kept = [step for step in run.steps() if Checkpoint(run.checkpoints, step).is_kept_for_good]
-        self._run = run
-        self._frozen: dict[str, Any] = {}
-        self._retention = Retention(settings, kept, reach)
-        options = ocp.CheckpointManagerOptions(
-            preservation_policy=self._retention,
-            cleanup_tmp_directories=not in_bucket(run.checkpoints),  # there, `claim` does it
-            async_options=ocp.AsyncOptions(barrier_sync_fn=self._barrier),
-        )
-        self._manager = ocp.CheckpointManager(orbax_path(run.checkpoints), options=options)
-
-    def save(
-        self, progress: Progress, weights: Arrays, optimizer: Arrays, frozen: Arrays | None = None
-    ) -> None:
-        """Returns once the arrays are copied off the devices, so the next step may donate them."""
-        self._retention.follow(progress.best)
-        if frozen and not self._frozen:
-            self._frozen = self._save_frozen(frozen)
-        groups = {"weights": weights, "optimizer": optimizer}
-        manifest: dict[str, Any] = {
-            "format": FORMAT,
-            "progress": asdict(progress),
-            "kept_for_good": self._settings.keeps_for_good(progress.step),
-            **{group: _listed(arrays) for group, arrays in groups.items()},
-        }
-        if frozen:
-            manifest |= {"format": _FORMAT_WITH_FROZEN, FROZEN: self._frozen}
-        manifest["checksum"] = _manifest_checksum(manifest)
-        items = {group: ocp.args.PyTreeSave(arrays) for group, arrays in groups.items() if arrays}
-        try:
-            contents = ocp.args.Composite(manifest=ocp.args.JsonSave(manifest), **items)
-            self._manager.save(progress.step, args=contents, force=True)
-        except Exception as error:
-            raise self._failed(error) from error
-
-    def _save_frozen(self, frozen: Arrays) -> dict[str, Any]:
-        """Whole before any checkpoint lists it. One that none lists is left from a killed start, and replaced."""
-        listed = _listed(frozen)
-        if hosts.on_first(lambda: _is_listed(self._run)):
-            return listed
-        options = ocp.AsyncOptions(barrier_sync_fn=self._barrier)
-        try:
-            with ocp.AsyncCheckpointer(ocp.PyTreeCheckpointHandler(), async_options=options) as writer:
-                writer.save(orbax_path(self._folder / FROZEN), args=ocp.args.PyTreeSave(frozen), force=True)
-        except Exception as error:
-            raise self._failed(error) from error
-        return listed
-
-    def close(self) -> None:
-        try:
-            self._manager.close()
-        except Exception as error:
-            raise self._failed(error) from error
-
-    def _barrier(self, *, key: str, timeout_ms: int) -> None:
-        """Orbax comes here on its way out of a failed write too, and would wait 20 minutes for the other hosts."""
-        error = sys.exception()
-        if error and hosts.count() > 1 and threading.current_thread() is not self._owner:
-            hosts.report_failure(self._failed(error))
-            raise error
-        ocp.multihost.get_barrier_sync_fn()(key=key, timeout_ms=timeout_ms)
-
-    def _failed(self, error: BaseException) -> RunError:
-        return RunError(
-            f"Saving a checkpoint in {self._folder} failed: {_cause(error)}. "
-            "The earlier ones are whole, and the same command resumes from the latest."
-        )
-
-
-def _listed(arrays: Arrays) -> dict[str, Any]:
-    sums = checksums(arrays)
-    return {name: {"shape": array.shape, "checksum": sums[name]} for name, array in arrays.items()}
-
-
-def _is_listed(run: RunDirectory) -> bool:
-    """Whether a checkpoint relies on the stored frozen weights. If so, the run was resumed from those."""
-    for step in reversed(run.steps()):
-        with contextlib.suppress(DamagedCheckpointError):
-            if Checkpoint(run.checkpoints, step).frozen:
-                return True
-    return False
-
-
-def _manifest_checksum(manifest: Mapping[str, Any]) -> int:
-    """A flipped bit in a count would be sound JSON, and move the run to other data."""
+    It is checked before the format, whose digit may flip too, so every later format must compute it this way.
+    """
     return zlib.crc32(json.dumps(manifest, sort_keys=True).encode())
 
 
-def _cause(error: BaseException) -> str:
-    """Less the pages of detail that TensorStore appends. The system's own words come last there, and say most."""
-    if system := re.search(r"os_error_code='(\d+)'", str(error)):
-        return os.strerror(int(system[1]))
-    return re.split(r" \[|\. See full|\n", str(error))[0][:300]
+def __getattr__(name: str) -> Any:  # until every user imports it from checkpoints.saver
+    if name != "Saver":
+        raise AttributeError(name)
+    from t5x_lite.checkpoints.saver import Saver
+
+    return Saver

@@ -55,4 +55,4 @@ def leased(folder: BucketPath) -> Iterator[Callable[[], None]]:
 
 
 def _taken(folder: Path | BucketPath) -> InputError:
-    return InputError(f"Another process is training in {folder}. Stop it, or choose another --workdir.")
+    return InputError(f"Another process is using {folder}. Stop it, or choose another --workdir.")

@@ -1,8 +1,9 @@
-"""Which of Orbax's folders are finished checkpoints.
+"""What we know of Orbax's ways: its paths, its errors, and which of its folders are finished checkpoints.
 
 On a disk Orbax renames a folder when it is whole. In a bucket it writes in place, and adds a marker last.
 """
 
+import os
 import re
 from pathlib import Path
 
@@ -36,6 +37,13 @@ def is_outage(error: Exception) -> bool:
         return True
     cause = error.__cause__
     return bool(_OUTAGE.search(str(error))) or (isinstance(cause, Exception) and is_outage(cause))
+
+
+def brief_cause(error: BaseException) -> str:
+    """Less the pages of detail that TensorStore appends. The system's own words come last there, and say most."""
+    if system := re.search(r"os_error_code='(\d+)'", str(error)):
+        return os.strerror(int(system[1]))
+    return re.split(r" \[|\. See full|\n", str(error))[0][:300]
 
 
 def finished_steps(checkpoints: AnyPath) -> list[int]:

@@ -13,7 +13,7 @@ from t5x_lite.checkpoints.metrics_log import fold_segments, segments_folder
 from t5x_lite.checkpoints.orbax_folders import finished_steps, remove_unfinished
 from t5x_lite.errors import InputError
 from t5x_lite.storage.bucket_path import BucketPath
-from t5x_lite.storage.manifests import read_manifest, write_json
+from t5x_lite.storage.manifests import check_format, read_manifest, write_json
 from t5x_lite.storage.paths import AnyPath, as_path
 
 FORMAT = 1
@@ -78,10 +78,7 @@ class RunDirectory:
         if (content := read_manifest(self.config_file, "config")) is None:
             problem = "is missing, damaged or not a run's" if self.path.is_dir() else "does not exist"
             raise InputError(f"{self.path} is not a run directory: {self.config_file} {problem}.")
-        if content["format"] != FORMAT:
-            raise InputError(
-                f"{self.path} has format {content['format']}, and this t5x-lite reads format {FORMAT}. Upgrade it."
-            )
+        check_format(self.path, content["format"], FORMAT)
         if not all(isinstance(content.get(name), dict) for name in ("config", "fingerprints")):
             raise InputError(f"{self.config_file} is damaged: it lacks its config or its fingerprints.")
         return Record(content["config"], content["fingerprints"], content.get("start", {}))

@@ -1,9 +1,10 @@
-"""The JSON files that say what a run's or a sweep's directory holds."""
+"""The JSON files that say what a stored directory holds, and in which format."""
 
 import contextlib
 import json
 from typing import Any
 
+from t5x_lite.errors import InputError
 from t5x_lite.storage.paths import AnyPath
 from t5x_lite.storage.writing import write_whole
 
@@ -19,3 +20,11 @@ def read_manifest(file: AnyPath, section: str) -> dict[str, Any] | None:
         if isinstance(content, dict) and {"format", section} <= content.keys():
             return content
     return None
+
+
+def check_format(place: object, found: object, newest: int) -> None:
+    """Every reader of what a release stored calls this: see docs/formats.md."""
+    if found not in range(1, newest + 1):
+        raise InputError(
+            f"{place} has format {found}, and this t5x-lite reads up to format {newest}. Upgrade it."
+        )

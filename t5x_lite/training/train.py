@@ -9,9 +9,10 @@ from pathlib import Path
 import jax
 from jax.sharding import Mesh
 
-from t5x_lite.checkpoints.checkpoint import Progress, Saver
+from t5x_lite.checkpoints.checkpoint import Progress
 from t5x_lite.checkpoints.metrics_log import Row, read_rows
 from t5x_lite.checkpoints.run_directory import RunDirectory, split_step
+from t5x_lite.checkpoints.saver import Saver
 from t5x_lite.parallel import hosts
 from t5x_lite.parallel.mesh import batch_ways
 from t5x_lite.training.agreement import require_same_config, require_shared

@@ -6,9 +6,10 @@ import numpy as np
 import pytest
 
 from t5x_lite import InputError
-from t5x_lite.checkpoints.checkpoint import Checkpoint, Progress, Saver
+from t5x_lite.checkpoints.checkpoint import Checkpoint, Progress
 from t5x_lite.checkpoints.checksums import checksums
 from t5x_lite.checkpoints.run_directory import Record, RunDirectory
+from t5x_lite.checkpoints.saver import Saver
 from t5x_lite.checkpoints.settings import CheckpointSettings
 from t5x_lite.parallel.mesh import MeshSettings
 from t5x_lite.parallel.sharding import named_sharding

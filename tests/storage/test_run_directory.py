@@ -100,7 +100,7 @@ def test_tensorboard_gets_every_scalar_and_where_to_forget(place, request, monke
 def test_a_live_run_is_refused_and_a_dead_ones_lease_is_not_waited_for(bucket, emulator, caplog):
     with RunDirectory(bucket).claim():
         left = (bucket / ".t5x_lite.lease").read_bytes()
-        with pytest.raises(InputError, match="Another process is training"), RunDirectory(bucket).claim():
+        with pytest.raises(InputError, match="Another process is using"), RunDirectory(bucket).claim():
             pass
     (bucket / ".t5x_lite.lease").write_bytes(left)
     lapse(emulator, bucket / ".t5x_lite.lease")

@@ -34,7 +34,7 @@ def test_sigterm_saves_and_sigkill_loses_nothing_that_matters(text_file, tmp_pat
     with launch(text_file, run.path, **LONG, train__loader_workers=2) as process:
         wait_until(lambda: read_rows(run.metrics_file), process)
         process.send_signal(signal.SIGSTOP)  # so that it cannot finish meanwhile
-        with pytest.raises(InputError, match="Another process is training"):
+        with pytest.raises(InputError, match="Another process is using"):
             train(small(text=text_file, **LONG), run.path)
         process.send_signal(signal.SIGCONT)
         process.send_signal(signal.SIGTERM)
@@ -207,7 +207,7 @@ def test_a_corpus_smaller_than_one_batch_is_refused(text_file, tmp_path):
 
 
 def test_a_second_trainer_is_refused(text_file, tmp_path):
-    with RunDirectory(tmp_path).claim(), pytest.raises(InputError, match="Another process is training"):
+    with RunDirectory(tmp_path).claim(), pytest.raises(InputError, match="Another process is using"):
         train(small(text=text_file), tmp_path)
 
 

@@ -7,8 +7,9 @@ from dataclasses import dataclass, replace
 
 import jax
 
-from t5x_lite.checkpoints.checkpoint import Progress, Saver
+from t5x_lite.checkpoints.checkpoint import Progress
 from t5x_lite.checkpoints.metrics_log import Row
+from t5x_lite.checkpoints.saver import Saver
 from t5x_lite.objectives.example import Batch
 from t5x_lite.parallel import hosts
 from t5x_lite.parallel.ballot import Ballot

@@ -1,0 +1,116 @@
+"""Writes checkpoints, through Orbax."""
+
+import contextlib
+import sys
+import threading
+from dataclasses import asdict
+from typing import Any
+
+import orbax.checkpoint as ocp
+
+from t5x_lite.checkpoints.checkpoint import (
+    FORMAT,
+    FORMAT_WITH_FROZEN,
+    Checkpoint,
+    DamagedCheckpointError,
+    Progress,
+    manifest_checksum,
+)
+from t5x_lite.checkpoints.checksums import checksums
+from t5x_lite.checkpoints.orbax_folders import FROZEN, brief_cause, orbax_path
+from t5x_lite.checkpoints.retention import Retention
+from t5x_lite.checkpoints.run_directory import RunDirectory
+from t5x_lite.checkpoints.settings import CheckpointSettings
+from t5x_lite.errors import RunError
+from t5x_lite.models.weights import Arrays
+from t5x_lite.parallel import hosts
+from t5x_lite.storage.paths import in_bucket
+
+
+class Saver:
+    """Saves in the background. A failure surfaces at the next `save` or at `close`, and deletes nothing."""
+
+    def __init__(self, run: RunDirectory, settings: CheckpointSettings, reach: int = 0) -> None:
+        """A checkpoint from `reach` steps before the latest, or earlier, is kept too."""
+        self._folder, self._settings, self._owner = run.checkpoints, settings, threading.current_thread()
+        kept = [step for step in run.steps() if Checkpoint(run.checkpoints, step).is_kept_for_good]
+        self._run = run
+        self._frozen: dict[str, Any] = {}
+        self._retention = Retention(settings, kept, reach)
+        options = ocp.CheckpointManagerOptions(
+            preservation_policy=self._retention,
+            cleanup_tmp_directories=not in_bucket(run.checkpoints),  # there, `claim` does it
+            async_options=ocp.AsyncOptions(barrier_sync_fn=self._barrier),
+        )
+        self._manager = ocp.CheckpointManager(orbax_path(run.checkpoints), options=options)
+
+    def save(
+        self, progress: Progress, weights: Arrays, optimizer: Arrays, frozen: Arrays | None = None
+    ) -> None:
+        """Returns once the arrays are copied off the devices, so the next step may donate them."""
+        self._retention.follow(progress.best)
+        if frozen and not self._frozen:
+            self._frozen = self._save_frozen(frozen)
+        groups = {"weights": weights, "optimizer": optimizer}
+        manifest: dict[str, Any] = {
+            "format": FORMAT,
+            "progress": asdict(progress),
+            "kept_for_good": self._settings.keeps_for_good(progress.step),
+            **{group: _listed(arrays) for group, arrays in groups.items()},
+        }
+        if frozen:
+            manifest |= {"format": FORMAT_WITH_FROZEN, FROZEN: self._frozen}
+        manifest["checksum"] = manifest_checksum(manifest)
+        items = {group: ocp.args.PyTreeSave(arrays) for group, arrays in groups.items() if arrays}
+        try:
+            contents = ocp.args.Composite(manifest=ocp.args.JsonSave(manifest), **items)
+            self._manager.save(progress.step, args=contents, force=True)
+        except Exception as error:
+            raise self._failed(error) from error
+
+    def _save_frozen(self, frozen: Arrays) -> dict[str, Any]:
+        """Whole before any checkpoint lists it. One that none lists is left from a killed start, and replaced."""
+        listed = _listed(frozen)
+        if hosts.on_first(lambda: _is_listed(self._run)):
+            return listed
+        options = ocp.AsyncOptions(barrier_sync_fn=self._barrier)
+        try:
+            with ocp.AsyncCheckpointer(ocp.PyTreeCheckpointHandler(), async_options=options) as writer:
+                writer.save(orbax_path(self._folder / FROZEN), args=ocp.args.PyTreeSave(frozen), force=True)
+        except Exception as error:
+            raise self._failed(error) from error
+        return listed
+
+    def close(self) -> None:
+        try:
+            self._manager.close()
+        except Exception as error:
+            raise self._failed(error) from error
+
+    def _barrier(self, *, key: str, timeout_ms: int) -> None:
+        """Orbax comes here on its way out of a failed write too, and would wait 20 minutes for the other hosts."""
+        error = sys.exception()
+        if error and hosts.count() > 1 and threading.current_thread() is not self._owner:
+            hosts.report_failure(self._failed(error))
+            raise error
+        ocp.multihost.get_barrier_sync_fn()(key=key, timeout_ms=timeout_ms)
+
+    def _failed(self, error: BaseException) -> RunError:
+        return RunError(
+            f"Saving a checkpoint in {self._folder} failed: {brief_cause(error)}. "
+            "The earlier ones are whole, and the same command resumes from the latest."
+        )
+
+
+def _listed(arrays: Arrays) -> dict[str, Any]:
+    sums = checksums(arrays)
+    return {name: {"shape": array.shape, "checksum": sums[name]} for name, array in arrays.items()}
+
+
+def _is_listed(run: RunDirectory) -> bool:
+    """Whether a checkpoint relies on the stored frozen weights. If so, the run was resumed from those."""
+    for step in reversed(run.steps()):
+        with contextlib.suppress(DamagedCheckpointError):
+            if Checkpoint(run.checkpoints, step).frozen:
+                return True
+    return False

@@ -17,7 +17,7 @@ from t5x_lite.inference.framing import document_opening, encode_with_specials
 from t5x_lite.inference.generate import Generator, require_a_writer
 from t5x_lite.inference.scoring import Scorer
 from t5x_lite.inference.search import Search
-from t5x_lite.training.loading import load_model
+from t5x_lite.training.loading import load_model as load_for_inference
 
 try:
     from lm_eval.api.instance import Instance
@@ -52,7 +52,7 @@ class HarnessModel(LM):
         super().__init__()
         # The harness would fork to bootstrap its error bars, which can deadlock beside JAX's threads.
         os.environ.setdefault("DISABLE_MULTIPROC", "1")
-        self._model = model = load_model(str(pretrained), overrides=overrides)[0]
+        self._model = model = load_for_inference(str(pretrained), overrides=overrides)[0]
         require_a_writer(model)
         self._batch_size = (max_batch_size or 8) if str(batch_size).startswith("auto") else int(batch_size)
         self._has_encoder = model.settings.layout == "encoder_decoder"

@@ -11,7 +11,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_model(parser)
     parser.add_argument("--text", required=True, help="what the model reads")
     parser.add_argument(
-        "--target", metavar="TEXT", help="what an encoder-decoder's decoder reads. By default, its own output"
+        "--decoder-text",
+        metavar="TEXT",
+        help="what an encoder-decoder's decoder reads. By default, its own output",
     )
     parser.add_argument("--out", default="attention.html", metavar="PAGE", help="by default attention.html")
     options.add_config(parser)
@@ -23,11 +25,11 @@ def run(arguments: argparse.Namespace) -> None:
     from t5x_lite.inference.attention_maps import attention_maps
     from t5x_lite.reports.attention_page import write_attention_page
     from t5x_lite.reports.page import Page
-    from t5x_lite.training.loading import load_model
+    from t5x_lite.training.loading import load_model as load_for_inference
 
     out = Path(arguments.out).expanduser()
     page = Page(out if out.suffix.lower() in (".html", ".htm") else out / "attention.html")
-    model, _ = load_model(arguments.model, arguments.config, options.typed_overrides(arguments))
-    maps = attention_maps(model, arguments.text, arguments.target)
+    model, _ = load_for_inference(arguments.model, arguments.config, options.typed_overrides(arguments))
+    maps = attention_maps(model, arguments.text, arguments.decoder_text)
     file = write_attention_page(page, maps, model=public_name(arguments.model), text=arguments.text)
     print(json.dumps({"page": str(file)}, indent=2) if arguments.json else file)

@@ -9,9 +9,14 @@ from t5x_lite.training.host_memory import keep_freed_memory
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_model(parser)
     parser.add_argument("--out", required=True, metavar="DIR", help="a new or empty folder")
-    parser.add_argument("--bits", type=int, choices=(8, 4), help="for each number of the layers' matrices")
     parser.add_argument(
-        "--rank", type=options.whole_number, metavar="N", help="of the two factors that replace each matrix"
+        "--weight-bits", type=int, choices=(8, 4), help="for each number of the layers' matrices"
+    )
+    parser.add_argument(
+        "--weight-rank",
+        type=options.whole_number,
+        metavar="N",
+        help="of the two factors that replace each matrix",
     )
     options.add_config(parser)
     options.add_json(parser)
@@ -27,8 +32,8 @@ def run(arguments: argparse.Namespace) -> None:
         result = compress(
             open_model(arguments.model),
             arguments.out,
-            bits=arguments.bits,
-            rank=arguments.rank,
+            bits=arguments.weight_bits,
+            rank=arguments.weight_rank,
             configs=arguments.config,
             overrides=options.typed_overrides(arguments),
             listener=display,

@@ -4,7 +4,7 @@ import argparse
 import dataclasses
 import json
 
-from t5x_lite.cli import options
+from t5x_lite.cli import options, pipes
 from t5x_lite.cli.hosts import add_hosts, joined
 from t5x_lite.errors import InputError
 from t5x_lite.inference.search import Search
@@ -25,7 +25,15 @@ _GROUPS = {
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_model(parser)
-    options.add_prompts(parser)
+    parser.add_argument("--prompt", action="append", default=[], metavar="TEXT", help="repeat it for several")
+    parser.add_argument(
+        "--file",
+        action="append",
+        default=[],
+        metavar="PATH",
+        help="a prompt a line, or JSON Lines or a table with a field named prompt. "
+        "With no --prompt, or with -, standard input is read",
+    )
     parser.add_argument(
         "--batch-size", type=options.whole_number, default=8, metavar="N", help="prompts at a time (8)"
     )
@@ -52,24 +60,22 @@ def run(arguments: argparse.Namespace) -> None:
 
     given = {name: getattr(arguments, name) for flags in _GROUPS.values() for name in flags}
     asked = {name: Typed(value) for name, value in given.items() if value is not None}
-    search, prompts = build(Search, asked), options.read_prompts(arguments)  # before the model is read
+    search, prompts = build(Search, asked), _prompts(arguments)  # before the model is read
 
     import jax
 
     from t5x_lite.inference.generate import Generator
     from t5x_lite.parallel import hosts
     from t5x_lite.training.compiler import is_out_of_memory
-    from t5x_lite.training.loading import load_model
+    from t5x_lite.training.loading import load_model as load_for_inference
 
     with joined(arguments) as speaks:
         if any(theirs != [prompts, repr(search)] for theirs in hosts.gather([prompts, repr(search)])):
-            raise InputError(
-                "The hosts were given different prompts or options. Give each the same --prompts FILE."
-            )
+            raise InputError("The hosts were given different prompts or options. Give each the same --file.")
         try:
             # No name holds the model, so its stacked layers are freed once the generator has its own.
             generator = Generator(
-                load_model(arguments.model, arguments.config, options.typed_overrides(arguments))[0],
+                load_for_inference(arguments.model, arguments.config, options.typed_overrides(arguments))[0],
                 batch_size=arguments.batch_size,
             )
             results = generator(prompts, **{name: getattr(search, name) for name in asked})
@@ -87,3 +93,12 @@ def run(arguments: argparse.Namespace) -> None:
     else:
         texts = [generator.readable(result["prompt"], result["text"]) for result in results]
         print(*texts, sep="\n---\n" if any("\n" in text for text in texts) else "\n")
+
+
+def _prompts(arguments: argparse.Namespace) -> list[str]:
+    from t5x_lite.inference.prompt_files import prompts_in
+
+    if not (arguments.prompt or arguments.file or pipes.has_input()):
+        raise InputError("Give --prompt TEXT or --file PATH, or send prompts to standard input.")
+    with pipes.as_files(arguments.file or ([] if arguments.prompt else ["-"])) as files:
+        return [*arguments.prompt, *(prompt for file in files for prompt in prompts_in(file))]

@@ -44,9 +44,11 @@ def run(arguments: argparse.Namespace) -> None:
     from t5x_lite.config.validate import to_tree
     from t5x_lite.inference.predict import Predicting
     from t5x_lite.training.compiler import is_out_of_memory
-    from t5x_lite.training.loading import load_model
+    from t5x_lite.training.loading import load_model as load_for_inference
 
-    model, experiment = load_model(arguments.model, arguments.config, options.typed_overrides(arguments))
+    model, experiment = load_for_inference(
+        arguments.model, arguments.config, options.typed_overrides(arguments)
+    )
     predicting = Predicting(model, to_tree(experiment)["objective"], arguments.job)
     inputs, ids = predict_inputs.read(arguments, experiment, asks=predicting.name == "answer")
     asked = {name: value for name in _OPTIONS if (value := getattr(arguments, name)) is not None}

@@ -1,15 +1,13 @@
 """The texts that `predict` works on: from flags, from files, or from standard input."""
 
 import argparse
-import contextlib
-import sys
-import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import fields
-from pathlib import Path
 from typing import TYPE_CHECKING
 
+from t5x_lite.cli import pipes
 from t5x_lite.errors import InputError
+from t5x_lite.wording import counted
 
 if TYPE_CHECKING:
     from t5x_lite.training.experiment import Experiment
@@ -41,7 +39,7 @@ def check(arguments: argparse.Namespace) -> None:
     """For before the model is read."""
     if arguments.text and (arguments.file or arguments.column):
         raise InputError("Give --text or --file, not both.")
-    if not arguments.text and not arguments.file and (sys.stdin is None or sys.stdin.isatty()):
+    if not arguments.text and not arguments.file and not pipes.has_input():
         raise InputError("Give --text TEXT or --file PATH, or send texts to standard input.")
 
 
@@ -59,12 +57,15 @@ def read(
     given = (field.name for field in fields(ReadSettings) if f"data.{field.name}" in arguments.overrides)
     settings = ReadSettings(**{name: getattr(experiment.data, name) for name in given})
     keys = vars(experiment.objective)
-    with _as_files(arguments.file or ["-"]) as files:
+    with pipes.as_files(arguments.file or ["-"]) as files:
         if asks and not arguments.pair and not arguments.column:
             columns = {name: keys.get(name) for name in ("question_column", "context_column")}
             questions = read_questions(files, settings, answered=False, **columns)
             return [(each.question, each.context) for each in questions], [each.id for each in questions]
-        texts = read_texts(files, settings, arguments.column or keys.get("text_columns"))
+        try:
+            texts = read_texts(files, settings, arguments.column or keys.get("text_columns"))
+        except InputError as error:
+            raise InputError(str(error).replace("objective.text_columns", "--column")) from error
     return _paired(texts, arguments.pair), []
 
 
@@ -73,25 +74,7 @@ def _paired(texts: Sequence[tuple[str, ...]], seconds: Sequence[str]) -> Sequenc
         return texts
     if len(seconds) not in (1, len(texts)):
         raise InputError(
-            f"--pair or --context is given {len(seconds)} times for {len(texts):,} texts. "
+            f"--pair or --context is given {len(seconds)} times for {counted(len(texts), 'text')}. "
             "Give it once, or once for each."
         )
     return [(*each, seconds[index % len(seconds)]) for index, each in enumerate(texts)]
-
-
-@contextlib.contextmanager
-def _as_files(names: Sequence[str]) -> Iterator[list[str]]:
-    """The readers look at a file's head first, which a pipe allows only once."""
-    with tempfile.TemporaryDirectory() as folder:
-        pipes = {}
-        for index, name in enumerate(names):
-            if name == "-" or Path(name).is_fifo():
-                pipes[name] = copy = Path(folder, str(index))
-                copy.write_bytes(sys.stdin.buffer.read() if name == "-" else Path(name).read_bytes())
-        try:
-            yield [str(pipes.get(name, name)) for name in names]
-        except InputError as error:
-            message = str(error).replace("objective.text_columns", "--column")
-            for name, copy in pipes.items():
-                message = message.replace(str(copy), "standard input" if name == "-" else name)
-            raise InputError(message) from error

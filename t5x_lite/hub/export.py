@@ -1,10 +1,8 @@
 """Writes a MODEL as a Hugging Face folder."""
 
-import contextlib
 import json
 import logging
-import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -19,6 +17,7 @@ from t5x_lite.data.tokenizers.export import export_tokenizer
 from t5x_lite.data.tokenizers.frames import Wrap, frame_for
 from t5x_lite.data.tokenizers.loading import load_tokenizer
 from t5x_lite.errors import InputError
+from t5x_lite.hub.export_folder import filled_whole, require_empty
 from t5x_lite.hub.families import FAMILIES
 from t5x_lite.hub.families.base import Family, Json
 from t5x_lite.hub.families.electra import GENERATOR, generator_name
@@ -33,11 +32,9 @@ from t5x_lite.hub.weight_files import write_weights
 from t5x_lite.models.generator import generator_settings
 from t5x_lite.models.settings import ModelSettings
 from t5x_lite.storage.paths import AnyPath, as_path
-from t5x_lite.storage.writing import local_folder
 
 logger = logging.getLogger(__name__)
 
-_DRAFT = ".unfinished_export"
 _SEE_THE_PREFIX_WHOLE = {"prefix_lm", "span_corruption", "ul2"}
 
 
@@ -53,20 +50,14 @@ class _Network:
 def export(
     model: Pretrained, out: str | AnyPath, *, dtype: str = "float32", shard_bytes: int = 4 * 10**9
 ) -> dict[str, Any]:
-    """`out` must be new or empty. On a disk it is filled whole, or not at all."""
+    """`out` must be new or empty. It is filled whole, or not at all."""
     out = as_path(out)
-    if (out / _DRAFT).exists():  # hidden, so the folder would look empty
-        raise InputError(f"Another export is writing {out / _DRAFT}, or was killed. If killed, delete that.")
-    if out.exists() and (not out.is_dir() or any(out.iterdir())):
-        raise InputError(
-            f"{out} is not an empty folder, and an export overwrites nothing. Choose another --out."
-        )
+    require_empty(out)
     model, tokenizer = model.merged(), load_tokenizer(model.tokenizer_path)
     networks = _networks(model, tokenizer)
     written = {source for network in networks.values() for source in network.sources.values()}
     if left_out := model.shapes.keys() - written:
         logger.warning(f"These weights have no place in the export: {list_names(left_out)}.")
-
     if lacking := _lacking(networks[""]):
         logger.warning(
             f"{model.reference} lacks these weights, and so does the export: {list_names(lacking)}."
@@ -79,8 +70,7 @@ def export(
         )
     if main.match.caveat:
         logger.warning(main.match.caveat)
-    # config.json comes last: a folder that has it is complete.
-    with local_folder(out, last="config.json") as local, _filled_whole(local) as draft:
+    with filled_whole(out) as draft:
         for subfolder, network in networks.items():
             (folder := draft / subfolder).mkdir(exist_ok=True)
             _write_configs(folder, network.match, dtype)
@@ -196,25 +186,3 @@ def _on_the_host() -> NamedSharding:
     except RuntimeError:  # JAX_PLATFORMS leaves the CPU out
         devices = jax.local_devices()
     return NamedSharding(Mesh(devices[:1], "host"), PartitionSpec())
-
-
-@contextlib.contextmanager
-def _filled_whole(out: Path) -> Iterator[Path]:
-    """Yields a draft folder. It lies inside `out`, which may be a mount or the current folder."""
-    is_new, draft = not out.exists(), out / _DRAFT
-    try:
-        draft.mkdir(parents=True)
-    except OSError as error:
-        raise InputError(f"Cannot use {out} as --out: {error.strerror}.") from error
-    try:
-        yield draft
-    except BaseException:
-        shutil.rmtree(draft)
-        if is_new:
-            with contextlib.suppress(OSError):
-                out.rmdir()
-        raise
-    # config.json comes last: a folder that has it is complete.
-    for file in sorted(draft.iterdir(), key=lambda file: file.name == "config.json"):
-        file.rename(out / file.name)
-    draft.rmdir()

@@ -18,7 +18,7 @@ from t5x_lite.models.weights import Arrays
 class RunModel(Pretrained):
     def __init__(self, reference: str) -> None:
         run, self.step = RunDirectory.at_step(reference)
-        self.reference = reference
+        self.reference, self.run = reference, run
         self.config = run.read_record().config
         self.tokenizer_path = str(run.tokenizer.absolute())
         self.checkpoint = Checkpoint(run.checkpoints, self.step)

@@ -11,6 +11,7 @@ from t5x_lite.hub.matching import families_with
 from t5x_lite.hub.pretrained import Pretrained
 from t5x_lite.models.settings import ModelSettings
 from t5x_lite.models.weights import Arrays
+from t5x_lite.wording import listed
 
 logger = logging.getLogger(__name__)
 
@@ -42,8 +43,7 @@ def _purpose(head: TaskHead) -> str:
         return "answering questions"
     if not head.labels:
         return "regression"
-    shown = ", ".join(head.labels[:6]) + (", ..." if len(head.labels) > 6 else "")
-    return f"the {'tags' if head.task == 'tag' else 'labels'} {shown}"
+    return f"the {'tags' if head.task == 'tag' else 'labels'} {listed(head.labels, 6)}"
 
 
 class _Without(Pretrained):

@@ -15,6 +15,7 @@ from t5x_lite.hub.pretrained import Pretrained
 from t5x_lite.models.compact import whole_name
 from t5x_lite.models.weights import Arrays, Weight, initialize, wholes_of
 from t5x_lite.parallel.sharding import named_sharding
+from t5x_lite.wording import listed
 
 logger = logging.getLogger(__name__)
 
@@ -147,5 +148,4 @@ def _with_new_rows(rows: jax.Array, known: int, size: int) -> jax.Array:
 
 
 def list_names(names: Iterable[str]) -> str:
-    ordered = sorted(names)
-    return ", ".join(ordered[:8]) + (f" and {len(ordered) - 8} more" if len(ordered) > 8 else "")
+    return listed(sorted(names), 8)

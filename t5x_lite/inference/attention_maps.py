@@ -43,7 +43,8 @@ def attention_maps(model: LoadedModel, text: str, target: str | None = None) -> 
     rows = {"source": source, "target": _target(model, text, target)}
     for name, ids in rows.items():
         if len(ids) > (most := min(MOST_TOKENS, model.context)):
-            raise InputError(f"The {name} text has {len(ids):,} tokens, and at most {most} can be drawn.")
+            what = "decoder's text" if name == "target" else "text"
+            raise InputError(f"The {what} has {len(ids):,} tokens, and at most {most} can be drawn.")
     recorded = model.compile(_record)({name: np.array([ids], np.int32) for name, ids in rows.items() if ids})
     source = [*range(-1, -1 - (model.settings.prompt_tokens or 0), -1), *source]  # as `Prompt` numbers them
     written = rows["target"] or source
@@ -73,7 +74,9 @@ def _source(model: LoadedModel, text: str) -> list[int]:
 def _target(model: LoadedModel, text: str, target: str | None) -> list[int]:
     if model.settings.layout != "encoder_decoder":
         if target is not None:
-            raise InputError(f"A target is for an encoder-decoder, and {model.reference} has one stack.")
+            raise InputError(
+                f"--decoder-text is for an encoder-decoder, and {model.reference} has one stack."
+            )
         return []
     if target is not None:
         ids = encode_with_specials(target, model.tokenizer)

@@ -1,10 +1,15 @@
-"""How a prompt becomes the ids that a model reads."""
+"""How a prompt or a text becomes the ids that a model reads."""
 
 import re
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
+import numpy as np
+
 from t5x_lite.data.tokenizers.base import Tokenizer
+from t5x_lite.data.tokenizers.frames import Framed, frame_for
 from t5x_lite.data.vocabulary import Vocabulary
+from t5x_lite.models.settings import ModelSettings
 
 
 @dataclass(frozen=True)
@@ -26,6 +31,16 @@ class Framing:
         # The prompt may spell its own opening, such as another of UL2's modes.
         is_opened = bool(ids) and ids[0] in (*self.opening, *tokenizer.vocabulary.modes.values())
         return [*(() if is_opened else self.opening), *ids, *self.closing]
+
+
+def framed_texts(
+    inputs: Iterable[Sequence[str]], tokenizer: Tokenizer, model: ModelSettings, length: int
+) -> list[Framed]:
+    """A row for each text or pair, cut to fit."""
+    frame, end = frame_for(tokenizer, model), np.array([tokenizer.vocabulary.eos], np.int32)
+    rows = (frame.fit(tokenizer.encode_batch(texts), length) for texts in inputs)
+    # GPT-2 frames nothing, so an empty text would leave no token to read a result from.
+    return [row if len(row.ids) else row._replace(ids=end, types=np.zeros_like(end)) for row in rows]
 
 
 def encode_with_specials(text: str, tokenizer: Tokenizer) -> list[int]:

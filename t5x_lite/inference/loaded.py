@@ -1,4 +1,4 @@
-"""A MODEL that is ready to run. `training.loading.load_model` opens one."""
+"""A MODEL that is ready to run. `training.loading.load_for_inference` opens one."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field

@@ -12,22 +12,22 @@ from t5x_lite.errors import InputError
 from t5x_lite.storage.paths import as_path
 
 
-def prompts_in(file: str, name: str | None = None) -> list[str]:
-    """Blank ones are left out. `name` is what messages call the file."""
-    path, name = as_path(file), name or file
+def prompts_in(file: str) -> list[str]:
+    """Blank ones are left out."""
+    path = as_path(file)
     if not path.is_file():
-        raise InputError(f"There is no file {name}. Give a prompt itself with --prompt.")
+        raise InputError(f"There is no file {file}. Give a prompt itself with --prompt.")
     records = list(read_records(path, ReadSettings(text_unit="line"))) if path.stat().st_size else []
-    field = _prompt_field([record for _, record in records if isinstance(record, Mapping)], name)
+    field = _prompt_field([record for _, record in records if isinstance(record, Mapping)], file)
     prompts = []
     for number, record in records:
         if isinstance(text := text_of(record, field), Fault):
             cause = text.problem.partition(". ")[0]  # its mend is a config key, which prompts do not have
-            raise InputError(f"{name}, line {number}: {cause}.")
+            raise InputError(f"{file}, line {number}: {cause}.")
         if text.strip():
             prompts.append(without_surrogates(text))
     if not prompts:
-        raise InputError(f"There are no prompts in {name}.")
+        raise InputError(f"There are no prompts in {file}.")
     return prompts
 
 

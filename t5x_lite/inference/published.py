@@ -11,6 +11,7 @@ from t5x_lite.hub.hub_model import HubModel
 from t5x_lite.hub.pretrained import Pretrained
 from t5x_lite.hub.run_model import RunModel
 from t5x_lite.hub.tensor_files import read_json
+from t5x_lite.storage.manifests import check_format
 
 logger = logging.getLogger(__name__)
 
@@ -42,14 +43,17 @@ def habits(model: Pretrained, vocabulary: Vocabulary) -> dict[str, Any]:
     """The search's `options` and a decoder's `opening`. Empty for a model that was trained here."""
     layout = model.config["model"]["layout"]
     if isinstance(model, HubModel) and layout != "encoder":
-        found = {"options": published_options(model.reference, has_encoder=layout != "decoder")}
-        opening = {"opening": published_opening(model.reference, vocabulary)} if layout == "decoder" else {}
+        found = {"options": _options(model.reference, has_encoder=layout != "decoder")}
+        opening = {"opening": _opening(model.reference, vocabulary)} if layout == "decoder" else {}
         return {**found, **opening}
-    file = isinstance(model, RunModel) and fetch(str(model.checkpoint.folder.parents[1]), HABITS_FILE)
-    return read_json(file) if file else {}
+    if not isinstance(model, RunModel) or not (file := fetch(str(model.run.path), HABITS_FILE)):
+        return {}
+    stored = read_json(file)
+    check_format(file, stored.pop("format", None), HABITS_FORMAT)
+    return stored
 
 
-def published_options(reference: str, *, has_encoder: bool) -> dict[str, Any]:
+def _options(reference: str, *, has_encoder: bool) -> dict[str, Any]:
     """Fields of `Search`, from generation_config.json or, in older models, config.json."""
     file = fetch(reference, "generation_config.json") or fetch(reference, "config.json")
     config = read_json(file) if file else {}
@@ -65,7 +69,7 @@ def published_options(reference: str, *, has_encoder: bool) -> dict[str, Any]:
     return options
 
 
-def published_opening(reference: str, vocabulary: Vocabulary) -> tuple[int, ...]:
+def _opening(reference: str, vocabulary: Vocabulary) -> tuple[int, ...]:
     """What its tokenizer puts before a decoder's text: LLaMA's <s>, but nothing for GPT-2."""
     if vocabulary.bos is None:
         return ()

@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from t5x_lite.checkpoints.checkpoint import Progress, Saver
+from t5x_lite.checkpoints.checkpoint import Progress
 from t5x_lite.checkpoints.run_directory import Record, RunDirectory
+from t5x_lite.checkpoints.saver import Saver
 from t5x_lite.errors import InputError
 from t5x_lite.hub.opening import open_model
 from t5x_lite.hub.pretrained import Pretrained
@@ -38,7 +39,7 @@ def compress(
     """Sizes and held-out scores, before and after. `configs` and `overrides` say what to score it on."""
     run, overrides = RunDirectory(out), overrides or {}
     if bits is None and rank is None:
-        raise InputError("Say how to compress: --bits 8, --bits 4, --rank N, or a rank and bits together.")
+        raise InputError("Say how to compress: --weight-bits 8 or 4, --weight-rank N, or both.")
     if run.path.exists() and (not run.path.is_dir() or any(run.path.iterdir())):
         raise InputError(f"{out} is not an empty folder, and nothing is overwritten. Choose another --out.")
     asked = {"model.weight_bits": bits, "model.weight_rank": rank}
@@ -51,7 +52,7 @@ def compress(
     if rank and not any(weight.whole and weight.whole.rank for weight in new.values()):
         raise InputError(
             f"Factors of rank {rank} are no smaller than any matrix of {model.reference}, whose width is "
-            f"{after.model.d_model}. Lower --rank."
+            f"{after.model.d_model}. Lower --weight-rank."
         )
 
     scores = evaluate(model, before, listener)  # first, so that a fault in the data writes nothing

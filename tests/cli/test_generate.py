@@ -17,7 +17,7 @@ def test_prompts_come_from_flags_and_standard_input_and_a_cut_is_explained(finis
     long = "Kiba dolu mesa tive ro."
     monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(f"{long}\r\n".encode())))
     lengths = "--min-new-tokens=30", "--max-new-tokens=30"
-    code, out, err = generate(capsys, finished_run, "--prompt", "", "--prompts", "-", *lengths, "--json")
+    code, out, err = generate(capsys, finished_run, "--prompt", "", "--file", "-", *lengths, "--json")
     assert code == 0, err
     empty, cut = json.loads(out)
     assert (empty["prompt"], cut["prompt"]) == ("", long)
@@ -32,7 +32,7 @@ def test_prompts_come_from_flags_and_standard_input_and_a_cut_is_explained(finis
         (["--prompt=a", "--top-p=2"], "top_p cannot be 2"),
         (["--prompt=a", "--beams=many"], "beams cannot be"),
         (["--prompt=a", "--early-stopping=soon"], "early_stopping cannot be"),
-        (["--prompts=missing.txt"], "There is no file missing.txt"),
+        (["--file=missing.txt"], "There is no file missing.txt"),
     ],
 )
 def test_mistakes_are_named_before_the_model_is_opened(capsys, flags, message):

@@ -4,7 +4,7 @@ import pytest
 
 from t5x_lite.hub.opening import open_model
 from t5x_lite.training.compression import compress
-from t5x_lite.training.loading import load_model
+from t5x_lite.training.loading import load_model as load_for_inference
 
 
 @pytest.mark.slow
@@ -13,6 +13,6 @@ def test_it_generates_by_the_published_models_own_rules(exported, text_file, tmp
     (folder / "generation_config.json").write_text(json.dumps({"no_repeat_ngram_size": 3}))
     keys = {"data.eval": str(text_file), "data.length": 16, "eval.max_examples": 4, "mesh.data": 1}
     compress(open_model(str(folder)), out, bits=8, overrides=keys)
-    original, copy = (load_model(name, overrides={"mesh.data": 1})[0] for name in (str(folder), out))
+    original, copy = (load_for_inference(name, overrides={"mesh.data": 1})[0] for name in (str(folder), out))
     assert copy.search_defaults == original.search_defaults == {"no_repeat_ngram": 3}
     assert copy.framing == original.framing

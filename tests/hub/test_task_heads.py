@@ -16,7 +16,7 @@ from t5x_lite.hub.opening import open_model
 from t5x_lite.hub.task_heads import usual_activation, without_other_head
 from t5x_lite.inference.jobs.label import Label
 from t5x_lite.models.settings import ModelSettings
-from t5x_lite.training.loading import load_model
+from t5x_lite.training.loading import load_model as load_for_inference
 from tests.hub.folders import ANSWER, TAG, arrays_of, assert_same_arrays, classify, edit_config, experiment_of
 from tests.hub.parity import load_whole
 from tests.hub.test_transformers import BART, BERT, GPT, T5, save_random
@@ -166,7 +166,7 @@ def test_each_of_transformers_heads_survives_import_and_export(kind, task, more,
     expected, found = (model.eval()(torch.tensor(ids))[0].detach().numpy() for model in (original, reloaded))
     np.testing.assert_allclose(found, expected, atol=1e-5)
     if task == "classify":  # the other heads are one layer, on hidden states that are checked elsewhere
-        model, _ = load_model(str(tmp_path / "theirs"), overrides={"mesh.data": 1})
+        model, _ = load_for_inference(str(tmp_path / "theirs"), overrides={"mesh.data": 1})
         ours = model.compile(Label(model, {}).forward)({"ids": ids, "lengths": np.array([16, 16])})
         assert expected.std() > 0.01
         np.testing.assert_allclose(ours, expected, atol=1e-4)

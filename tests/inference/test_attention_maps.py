@@ -14,7 +14,7 @@ from t5x_lite.errors import InputError
 from t5x_lite.inference.attention_maps import AttentionMap, attention_maps
 from t5x_lite.reports.attention_page import write_attention_page
 from t5x_lite.reports.page import Page
-from t5x_lite.training.loading import load_model
+from t5x_lite.training.loading import load_model as load_for_inference
 from tests.hub.folders import RandomModel
 from tests.inference.heads import ONE_DEVICE, TEXTS, folder_of  # noqa: F401
 
@@ -25,7 +25,7 @@ HOSTILE = '</text><script>alert("x")</script>'
 @pytest.fixture
 def random_model(folder_of):  # noqa: F811
     def make(family, **keys):
-        return load_model(
+        return load_for_inference(
             RandomModel(f"{family}:tiny", folder_of.tokenizer, 400, **keys), overrides=ONE_DEVICE
         )[0]
 
@@ -47,7 +47,7 @@ def test_weights_equal_transformers(family, folder_of):  # noqa: F811
     names = ["encoder_attentions", "decoder_attentions", "cross_attentions"] if target else ["attentions"]
     expected = [layer[0].detach() for name in names for layer in output[name]]
     maps = attention_maps(
-        load_model(folder, overrides=ONE_DEVICE | {"model.scan_layers": True})[0], TEXT, target
+        load_for_inference(folder, overrides=ONE_DEVICE | {"model.scan_layers": True})[0], TEXT, target
     )
     for ours, theirs in zip(maps, expected, strict=True):
         np.testing.assert_allclose(ours.weights, theirs, atol=1e-5)

@@ -3,7 +3,7 @@
 import pytest
 
 from t5x_lite.inference.generate import Generator
-from t5x_lite.training.loading import load_model
+from t5x_lite.training.loading import load_model as load_for_inference
 
 pytestmark = pytest.mark.slow
 
@@ -18,7 +18,7 @@ THEIR_NAMES = {
 def assert_same_as_transformers(name, prompts, searches):
     from tests.inference.peer import Peer
 
-    generator, peer = Generator(load_model(name, overrides=ONE_DEVICE)[0]), Peer(name)
+    generator, peer = Generator(load_for_inference(name, overrides=ONE_DEVICE)[0]), Peer(name)
     written = []
     for options in searches:
         theirs = peer.generate(

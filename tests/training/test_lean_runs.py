@@ -8,8 +8,9 @@ import numpy as np
 import pytest
 
 from t5x_lite import InputError, load_config, train
-from t5x_lite.checkpoints.checkpoint import Checkpoint, Progress, Saver
+from t5x_lite.checkpoints.checkpoint import Checkpoint, Progress
 from t5x_lite.checkpoints.run_directory import Record, RunDirectory
+from t5x_lite.checkpoints.saver import Saver
 from t5x_lite.checkpoints.settings import CheckpointSettings
 from t5x_lite.cli.main import main
 from t5x_lite.hub.export import export

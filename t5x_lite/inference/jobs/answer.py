@@ -1,24 +1,17 @@
 """The span of a context that answers a question."""
 
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict
-from typing import Any
-
-import jax
-import jax.numpy as jnp
 
 from t5x_lite.data.labelled.answering import Answering
-from t5x_lite.inference.jobs.base import Batch, Job, Options, Result, Texts, inputs_of, noting_cut
+from t5x_lite.inference.jobs.base import Job, Options, Result, Texts, noting_cut
 
 
 class Answer(Job):
     head = "answer_head"
     options = ("top",)
     shapes = (("question", "context"),)
-
-    def forward(self, networks: Mapping[str, Any], batch: Batch) -> jax.Array:
-        return networks["answer_head"](networks["model"](inputs_of(batch)).astype(jnp.float32))
 
     def __call__(self, inputs: Sequence[Texts], options: Options) -> list[Result]:
         model, keys = self.model, self.objective

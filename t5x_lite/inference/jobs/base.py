@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from t5x_lite.config.keys import key
@@ -39,9 +40,10 @@ class Job(ABC):
         self.frame = frame_for(model.tokenizer, model.settings)
         self._run = model.compile(self.forward)
 
-    @abstractmethod
     def forward(self, networks: Mapping[str, Any], batch: Batch) -> jax.Array:
-        """An output for each row."""
+        """An output for each row: by default, the head's logits at each token."""
+        assert self.head is not None
+        return networks[self.head](networks["model"](inputs_of(batch)).astype(jnp.float32))
 
     @abstractmethod
     def __call__(self, inputs: Sequence[Texts], options: Options) -> list[Result]:
@@ -65,13 +67,6 @@ class Job(ABC):
             }
             outputs.update(zip(chosen, self._run(batch), strict=True))
         return [outputs[row] for row in range(len(rows))]
-
-    def truncated_rows(self, inputs: Sequence[Texts]) -> list[Framed]:
-        tokenizer = self.model.tokenizer
-        rows = [self.frame.fit(tokenizer.encode_batch(texts), self.model.length) for texts in inputs]
-        # GPT-2 frames nothing, so an empty text would leave no token to read a result from.
-        end = np.array([tokenizer.vocabulary.eos], np.int32)
-        return [row if len(row.ids) else row._replace(ids=end, types=np.zeros_like(end)) for row in rows]
 
 
 def inputs_of(batch: Batch) -> Inputs:

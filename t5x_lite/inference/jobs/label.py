@@ -8,7 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from scipy.special import softmax
 
-from t5x_lite.inference.jobs.base import Batch, Job, Options, Result, Texts, at, inputs_of, noting_cut
+from t5x_lite.inference.framing import framed_texts
+from t5x_lite.inference.jobs.base import Batch, Job, Options, Result, Texts, inputs_of, noting_cut
 from t5x_lite.models.inputs import Inputs
 
 
@@ -22,12 +23,11 @@ class Label(Job):
         if settings.layout == "encoder_decoder":
             start = getattr(self.model.tokenizer.vocabulary, settings.decoder_start)
             shifted = Inputs(jnp.roll(inputs.ids, 1, axis=1).at[:, 0].set(start), inputs.lengths)
-        hidden = model(inputs, shifted)
-        summary = hidden[:, 0] if settings.layout == "encoder" else at(hidden, batch["lengths"] - 1)
-        return networks["class_head"](summary, model, None)
+        lasts = batch["lengths"][:, None] - 1
+        return networks["class_head"](model(inputs, shifted), jnp.zeros_like(lasts), lasts, model, None)[:, 0]
 
     def __call__(self, inputs: Sequence[Texts], options: Options) -> list[Result]:
-        rows = self.truncated_rows(inputs)
+        rows = framed_texts(inputs, self.model.tokenizer, self.model.settings, self.model.length)
         outputs = self.outputs(rows, options)
         return [noting_cut(self._result(logits), row.cut) for row, logits in zip(rows, outputs, strict=True)]
 

@@ -1,22 +1,15 @@
 """The entities of a text, with their places in it."""
 
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict
-from typing import Any
-
-import jax
-import jax.numpy as jnp
 
 from t5x_lite.data.labelled.tagging import Tagging
-from t5x_lite.inference.jobs.base import Batch, Job, Options, Result, Texts, inputs_of
+from t5x_lite.inference.jobs.base import Job, Options, Result, Texts
 
 
 class Tag(Job):
     head = "tag_head"
-
-    def forward(self, networks: Mapping[str, Any], batch: Batch) -> jax.Array:
-        return networks["tag_head"](networks["model"](inputs_of(batch)).astype(jnp.float32))
 
     def __call__(self, inputs: Sequence[Texts], options: Options) -> list[Result]:
         model, labels, overlap = self.model, self.objective["labels"], self.objective.get("overlap")

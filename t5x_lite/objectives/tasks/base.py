@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Any, ClassVar, Generic, Protocol, Self, TypeVar
 
 import numpy as np
@@ -36,7 +36,11 @@ R = TypeVar("R", bound=Record)
 class Task(Objective, Generic[R]):
     """It also defines `networks`, `terms` and `loss`. A term's `outputs` come back to `predict`."""
 
+    keeps_outputs = True
     source_keys: ClassVar[tuple[str, ...]] = ()  # those that may differ between the sources of a mixture
+    data_keys: ClassVar[tuple[str, ...]] = ()  # any others that describe its data, and so suit no other
+    fitted_keys: ClassVar[tuple[str, ...]] = ()  # those that `fitted_to` finds anew, whatever a MODEL had
+    length_keys: ClassVar[tuple[str, ...]] = ("data.length",)  # those to raise when examples are cut short
 
     pack: bool = key(True, "Short examples share a row, and do not see each other.")
     by_source: dict[str, dict[str, Any]] | None = key(
@@ -44,6 +48,8 @@ class Task(Objective, Generic[R]):
     )
 
     def __post_init__(self) -> None:
+        if (names := self.label_names) is not None and not 2 <= len(set(names)) == len(names):
+            raise InputError(f"objective.labels cannot be {list(names)}. Give two or more, each once.")
         for source, keys in (self.by_source or {}).items():
             for name in sorted(keys.keys() - set(self.source_keys)):
                 raise InputError(
@@ -51,6 +57,17 @@ class Task(Objective, Generic[R]):
                     f"It can set: {', '.join(self.source_keys) or 'nothing'}."
                 )
             self.for_source(source)
+
+    @property
+    def label_names(self) -> tuple[str, ...] | None:
+        """Its key `labels`, if it chooses among any."""
+        return None
+
+    @property
+    def scoring(self) -> dict[str, Any]:
+        """The keys that change its scores but not its training. A key at its default is left out."""
+        keys = (field for field in fields(self) if field.metadata.get("execution"))
+        return {field.name: value for field in keys if (value := getattr(self, field.name)) != field.default}
 
     def for_source(self, source: str) -> Self:
         if not self.by_source:

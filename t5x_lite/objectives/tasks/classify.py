@@ -15,9 +15,9 @@ from t5x_lite.data.labelled.classes import Labelled, read_labelled
 from t5x_lite.data.labelled.glue import glue_task
 from t5x_lite.data.sources.settings import ReadSettings
 from t5x_lite.data.tokenizers.base import Tokenizer
-from t5x_lite.data.tokenizers.frames import frame_for
 from t5x_lite.errors import InputError
 from t5x_lite.hub.task_heads import usual_activation
+from t5x_lite.inference.framing import framed_texts
 from t5x_lite.kernels.dropout import Seeds, dropout
 from t5x_lite.metrics.classes import class_metrics, score_metrics
 from t5x_lite.models.layers import ACTIVATIONS, Hidden, Linear
@@ -41,7 +41,12 @@ class ClassHead(nnx.Module):
         self.transform = Linear(settings, (width, width), ("embed", None), bias=True) if has_own else None
         self.output = Linear(settings, (width, outputs), ("embed", None), bias=settings.layout != "decoder")
 
-    def __call__(self, x: Hidden, model: Transformer, seeds: Seeds | None) -> jax.Array:
+    def __call__(
+        self, hidden: Hidden, firsts: jax.Array, lasts: jax.Array, model: Transformer, seeds: Seeds | None
+    ) -> jax.Array:
+        """The logits of each text, given where it begins and ends in its row."""
+        # Under causal attention, only the last token has seen them all.
+        x = at_positions(hidden, firsts if model.decoder is None else lasts)
         if self.uses_pooler and model.pooler is not None:
             x = model.pooler(x)
         elif self.transform is not None:
@@ -53,6 +58,8 @@ class ClassHead(nnx.Module):
 class Classify(Task[Labelled]):
     layouts = ("encoder", "decoder", "encoder_decoder")
     source_keys = ("text_columns", "label_column")
+    data_keys = ("glue",)
+    fitted_keys = ("regression",)
 
     text_columns: tuple[str, ...] | None = key(None, "The column of the text, or of each of a pair.")
     label_column: str | None = key(None, "The column of the label or the score.")
@@ -69,10 +76,12 @@ class Classify(Task[Labelled]):
         super().__post_init__()
         if self.glue:
             glue_task(self.glue)
-        if self.labels is not None and not 2 <= len(set(self.labels)) == len(self.labels):
-            raise InputError(f"objective.labels cannot be {list(self.labels)}. Give two or more, each once.")
         if self.labels and self.regression:
             raise InputError("A regression has no labels: add --config.objective.labels=None")
+
+    @property
+    def label_names(self) -> tuple[str, ...] | None:
+        return self.labels
 
     def read(self, paths: Sequence[str], settings: ReadSettings) -> Sequence[Labelled]:
         return read_labelled(
@@ -92,26 +101,11 @@ class Classify(Task[Labelled]):
         return replace(self, labels=names, regression=names is None, head_activation=self._activation(model))
 
     def encode(self, records: Sequence[Labelled], tokenizer: Tokenizer, setup: Setup) -> Sequence[Encoding]:
-        return self.encode_texts([record.texts for record in records], tokenizer, setup, self._gold(records))
-
-    def encode_texts(
-        self,
-        texts: Sequence[Sequence[str]],
-        tokenizer: Tokenizer,
-        setup: Setup,
-        gold: np.ndarray | None = None,
-    ) -> list[Encoding]:
-        """Each of `texts` is one text or a pair."""
-        frame, encodings = frame_for(tokenizer, setup.model), []
-        for index, pair in enumerate(texts):
-            framed = frame.fit(tokenizer.encode_batch(pair), setup.length)
-            # GPT-2 frames nothing, so an empty text would leave no token to read the label from.
-            ids = framed.ids if len(framed.ids) else joined([setup.vocabulary.eos])
-            types = framed.types if frame.has_types and len(framed.ids) else None
-            encodings.append(
-                Encoding([self._piece(ids, types, 0 if gold is None else gold[index], setup)], framed.cut)
-            )
-        return encodings
+        rows = framed_texts([record.texts for record in records], tokenizer, setup.model, setup.length)
+        return [
+            Encoding([self._piece(row.ids, row.types, label, setup)], row.cut)
+            for row, label in zip(rows, self._gold(records), strict=True)
+        ]
 
     def sample(self, ids: np.ndarray, setup: Setup) -> Piece:
         return self._piece(ids, None, ids[0] % 2, setup)
@@ -130,9 +124,8 @@ class Classify(Task[Labelled]):
     def loss(self, networks: Mapping[str, Any], batch: Batch, step: Step) -> dict[str, Term]:
         model, gold, weights = networks["model"], batch["labels"], batch["label_weights"]
         hidden = model(*model_inputs(batch), step.dropout_seeds)
-        # Under causal attention, only the last token has seen them all.
-        summaries = at_positions(hidden, batch["first_tokens" if model.decoder is None else "last_tokens"])
-        logits = networks["class_head"](summaries, model, head_seeds(step))
+        firsts, lasts = batch["first_tokens"], batch["last_tokens"]
+        logits = networks["class_head"](hidden, firsts, lasts, model, head_seeds(step))
         if not self.regression:
             return {"label": choice_term(self, logits, gold, weights)}
         losses = jnp.square(logits[..., 0] - gold)

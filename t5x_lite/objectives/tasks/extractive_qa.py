@@ -32,6 +32,7 @@ _ENDS = ("start", "end")
 class ExtractiveQA(Task[Question]):
     layouts = ("encoder", "decoder")
     source_keys = ("question_column", "context_column")
+    fitted_keys = ("unanswerable",)
 
     question_column: str | None = key(None, "The column of the question.")
     context_column: str | None = key(None, "The column of the text that holds the answer.")

@@ -15,7 +15,6 @@ from t5x_lite.data.labelled.tagging import Tagging
 from t5x_lite.data.sources.settings import ReadSettings
 from t5x_lite.data.tokenizers.base import Tokenizer
 from t5x_lite.data.tokenizers.frames import frame_for
-from t5x_lite.errors import InputError
 from t5x_lite.kernels.dropout import dropout
 from t5x_lite.metrics.entities import are_entities, entity_metrics, split_tag, word_accuracy
 from t5x_lite.models.layers import Linear
@@ -44,10 +43,9 @@ class Tag(Task[Tagged]):
         None, "Tokens that a long text's windows share. None is a third of a row.", ge=0
     )
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if self.labels is not None and not 2 <= len(set(self.labels)) == len(self.labels):
-            raise InputError(f"objective.labels cannot be {list(self.labels)}. Give two or more, each once.")
+    @property
+    def label_names(self) -> tuple[str, ...] | None:
+        return self.labels
 
     def read(self, paths: Sequence[str], settings: ReadSettings) -> Sequence[Tagged]:
         return read_tagged(paths, settings, word_column=self.word_column, tag_column=self.tag_column)

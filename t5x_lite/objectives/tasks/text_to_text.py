@@ -27,6 +27,8 @@ _SHORTEST_SOURCE = 4  # its special tokens, and some text
 class TextToText(Task[Pair]):
     layouts = ("encoder_decoder", "decoder")
     source_keys = ("source_column", "target_column", "template", "glue", "metrics")
+    data_keys = ("target_length",)
+    length_keys = ("data.length", "objective.target_length")
 
     source_column: str | None = key(None, "The column of the source, or its language in parallel files.")
     target_column: str | None = key(None, "The column of the target, or its language in parallel files.")

@@ -23,6 +23,7 @@ from t5x_lite.training.feed.run_data import RunData
 from t5x_lite.training.feed.task_batches import TaskBatches
 from t5x_lite.training.program import Program
 from t5x_lite.training.scoring.predictions import TaskEvaluator
+from t5x_lite.wording import counted, listed
 
 logger = logging.getLogger(__name__)
 
@@ -60,11 +61,10 @@ class TaskData(RunData):
             for name, records in sources.items()
         }
         if cut := _truncated(encoded.values()):
-            keys = "data.length" + " or objective.target_length" * hasattr(self.task, "target_length")
             logger.warning(
                 f"{len(cut):,} of {_count(encoded):,} {side} examples are cut short, by "
-                f"{sum(tokens for _, tokens in cut):,} tokens in all. The first is {cut[0][0]}. "
-                f"To keep more, raise {keys}."
+                f"{counted(sum(tokens for _, tokens in cut), 'token')} in all. The first is {cut[0][0]}. "
+                f"To keep more, raise {' or '.join(self.task.length_keys)}."
             )
         return encoded
 
@@ -92,7 +92,7 @@ class TaskData(RunData):
         return TaskBatches(self.task, self.setup, self._experiment, self.train)
 
     @property
-    def rows_per_epoch(self) -> float:
+    def rows_per_epoch(self) -> int:
         return sum(rows for name, rows in self.batches.rows.items() if self.batches.shares[name])
 
     def epochs(self, rows: int) -> dict[str, float]:
@@ -100,17 +100,16 @@ class TaskData(RunData):
 
     def describe(self, epochs: str) -> str:
         per_step = _count(self.train) / sum(self.batches.rows.values()) * self._experiment.train.batch_size
-        labels = getattr(self.task, "labels", None) or ()
-        shown = f", labels {', '.join(labels[:8])}{', ...' * (len(labels) > 8)}" * bool(labels)
+        shown = f", labels {listed(labels, 8)}" if (labels := self.task.label_names) else ""
         return (
-            f"{_count(self.train):,} examples ({epochs}, about {per_step:,.0f} a step), "
+            f"{counted(_count(self.train), 'example')} ({epochs}, about {per_step:,.0f} a step), "
             f"{_count(self.held_out):,} held out{shown}"
         )
 
     def summary(self) -> dict[str, Any]:
         sources = [*self.train.values(), *self.held_out.values()]
         pieces = [piece for source in sources for encoding in source.encodings for piece in encoding.pieces]
-        labels = getattr(self.task, "labels", None)
+        labels = self.task.label_names
         return {
             "documents": _count(self.train) + _count(self.held_out),
             "tokens": sum(piece.size.tokens for piece in pieces),
@@ -126,7 +125,7 @@ class TaskData(RunData):
     def check(self, rows: int) -> None:
         if self.rows_per_epoch < (size := self._experiment.train.batch_size):
             logger.warning(
-                f"All the examples fill {self.rows_per_epoch:,} row(s), so a batch of {size:,} repeats them. "
+                f"All the examples fill {counted(self.rows_per_epoch, 'row')}, so a batch of {size:,} repeats them. "
                 "Lower train.batch_size or data.length."
             )
 

@@ -5,12 +5,16 @@ from t5x_lite.config.validate import build, identity
 from t5x_lite.hub.pretrained import Pretrained
 from t5x_lite.models.settings import TRAINING_KEYS, ModelSettings
 from t5x_lite.models.settings.lean import LEAN_KEYS, METHOD_KEYS
+from t5x_lite.objectives import OBJECTIVES
+from t5x_lite.objectives.tasks.base import Task
 
 ARCHITECTURE_KEYS = frozenset(identity(ModelSettings())) - TRAINING_KEYS
 FITTED_KEYS = ("vocab_size", "max_positions")  # of `model`: left at None, they follow the tokenizer and data
 
-# Of a task: they describe its data, which a MODEL does not bring.
-_OF_ITS_DATA = ("glue", "by_source", "template", "metrics", "target_length", "_column", "_columns")
+# Of every shipped task, since a MODEL's key may be taken over by another task that has it too.
+_TASKS = [cls for cls in OBJECTIVES.classes.values() if issubclass(cls, Task)]
+_OF_ITS_DATA = {"by_source"} | {name for task in _TASKS for name in task.source_keys + task.data_keys}
+_FITTED_TO_DATA = {name for task in _TASKS for name in task.fitted_keys}
 
 _MACHINE_BOUND = {"train": ("xla_flags", "profile_steps", "max_hours"), "model": ("attention_backend",)}
 
@@ -47,14 +51,14 @@ def suggested_by(model: Pretrained, asked: Tree | None = None) -> Tree:
     config, lean = model.config, lean_keys(model)
     if not _is_frozen(lean, (asked or {}).get("model")):
         lean["weight_bits"] = None  # quantized weights are expanded, to be trained
-    objective, named = dict(config.get("objective", {})), (asked or {}).get("objective")
-    for name in ("regression", "unanswerable"):  # these follow the new data, unless the user sets them
-        objective.pop(name, None)
-    if isinstance(named, dict) and "name" in named and "teacher" not in named:  # a task of the user's own
-        objective = {name: value for name, value in objective.items() if not name.endswith(_OF_ITS_DATA)}
+    named = (asked or {}).get("objective")
+    is_new_task = isinstance(named, dict) and "name" in named and "teacher" not in named
+    dropped = _FITTED_TO_DATA | (_OF_ITS_DATA if is_new_task else set())
     return {
         "model": {name: value for name, value in config["model"].items() if name in TRAINING_KEYS} | lean,
-        "objective": objective,
+        "objective": {
+            name: value for name, value in config.get("objective", {}).items() if name not in dropped
+        },
         "optimizer": config.get("optimizer", {}),
         "data": {name: value for name, value in config.get("data", {}).items() if name == "length"},
     }

@@ -5,6 +5,7 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from t5x_lite.errors import InputError, suggest
+from t5x_lite.objectives.tasks.base import Task
 from t5x_lite.training.settings import EvalSettings
 
 Best = dict[str, Any]
@@ -13,10 +14,11 @@ _LOWER_IS_BETTER = ("loss", "bits_per_byte")
 
 
 class BestTracker:
-    def __init__(self, settings: EvalSettings, held_out: str) -> None:
-        """`held_out` is the fingerprint of what is scored."""
+    def __init__(self, settings: EvalSettings, held_out: str, task: Task[Any] | None = None) -> None:
+        """`held_out` is the fingerprint of what is scored. A resume may change that, and how it is scored."""
         self._metric, self._patience = settings.best, settings.patience
-        self._measure = {"metric": settings.best, "held_out": f"{held_out}/{settings.max_examples}"}
+        scored = f"{held_out}/{task.scoring if task else {}}/{settings.max_examples}"
+        self._measure = {"metric": settings.best, "held_out": scored}
 
     def check(self, metrics: Collection[str]) -> None:
         if not metrics:

@@ -1,0 +1,32 @@
+"""Standard input and named pipes, for the commands that read texts with `--file`."""
+
+import contextlib
+import sys
+import tempfile
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from t5x_lite.errors import InputError
+
+
+def has_input() -> bool:
+    """False at a terminal, where a command would seem to hang."""
+    return sys.stdin is not None and not sys.stdin.isatty()
+
+
+@contextlib.contextmanager
+def as_files(names: Sequence[str]) -> Iterator[list[str]]:
+    """Copies `-` and each pipe, since the readers look at a file's head first. Errors still name the original."""
+    with tempfile.TemporaryDirectory() as folder:
+        copies = {}
+        for index, name in enumerate(names):
+            if name == "-" or Path(name).is_fifo():
+                copies[name] = copy = Path(folder, str(index))
+                copy.write_bytes(sys.stdin.buffer.read() if name == "-" else Path(name).read_bytes())
+        try:
+            yield [str(copies.get(name, name)) for name in names]
+        except InputError as error:
+            message = str(error)
+            for name, copy in reversed(copies.items()):
+                message = message.replace(str(copy), "standard input" if name == "-" else name)
+            raise InputError(message) from error

@@ -45,7 +45,7 @@ def run(arguments: argparse.Namespace) -> None:
     result: dict[str, Any] = {"vocab_size": vocabulary.size, "sentinels": len(vocabulary.sentinels)}
     if fit.tokens:  # a copied store has no text to measure on
         result |= {"bytes_per_token": fit.bytes_per_token, "unknown_rate": fit.unknown_rate}
-    options.print_result(result | {"path": str(out)}, arguments)
+    options.print_result(result | {"out": str(out)}, arguments)
     logger.info("Train with it by adding --config.tokenizer.path=%s", out)
 
 

@@ -6,13 +6,13 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from t5x_lite.data.framing import FramedText
 from t5x_lite.data.hashing import digest_of
 from t5x_lite.data.inputs import Inputs
+from t5x_lite.data.joined_text import JoinedText
 from t5x_lite.data.mixture import Mixture
 from t5x_lite.data.settings import DataSettings
 from t5x_lite.data.split import Selection, split
-from t5x_lite.data.store.prepare import Progress, listed
+from t5x_lite.data.store.prepare import Progress, describe_counts
 from t5x_lite.data.store.reader import TokenStore
 from t5x_lite.data.stream import STREAM_VERSION, HeldOutWindows, Stream
 from t5x_lite.data.tokenizers.base import Tokenizer
@@ -65,7 +65,7 @@ class Corpus:
 
     def stream(self, spec: WindowSpec, seed: int, salt: int = 0) -> Stream:
         """Endless full windows. `salt` tells apart the streams of one run."""
-        texts = {name: FramedText(selection, spec, name) for name, selection in self._train.items()}
+        texts = {name: JoinedText(selection, spec, name) for name, selection in self._train.items()}
         for name, text in texts.items():
             if self.shares[name] and text.size < spec.length:
                 where = "data.train" if len(texts) == 1 else f"data.train.{name}"
@@ -78,7 +78,7 @@ class Corpus:
     def held_out(self, spec: WindowSpec) -> dict[str, Sequence[Window]]:
         """By source. A source of which nothing is held out is left out."""
         return {
-            name: HeldOutWindows(FramedText(selection, spec, self._held_out_prefix + name), spec)
+            name: HeldOutWindows(JoinedText(selection, spec, self._held_out_prefix + name), spec)
             for name, selection in self._held_out.items()
         }
 
@@ -137,5 +137,5 @@ def open_corpus(
     corpus = Corpus(data, chosen, *inputs.stores(chosen))
     for name, store in corpus.stores.items():
         if store.counts:
-            logger.info("Left out of the source %s: %s.", name, listed(store.counts))
+            logger.info("Left out of the source %s: %s.", name, describe_counts(store.counts))
     return corpus

@@ -9,19 +9,19 @@ from t5x_lite.data.cleaning import CleanSettings
 from t5x_lite.data.sources.settings import ReadSettings
 from t5x_lite.errors import InputError, suggest
 
-Source = str | tuple[str, ...]
+SourceNames = str | tuple[str, ...]
 
 
 @dataclass(frozen=True, kw_only=True)
 class DataSettings(ReadSettings):
     # Paths are execution keys: what identifies a run's data is the fingerprint of its content.
-    train: Source | dict[str, Source] | None = key(
+    train: SourceNames | dict[str, SourceNames] | None = key(
         None,
         "A file, folder, glob, tfds:NAME or token store; a list of them, read as one; or a mixture, "
         "{name: source}. None is the running Python's own documentation.",
         execution=True,
     )
-    eval: Source | dict[str, Source] | None = key(
+    eval: SourceNames | dict[str, SourceNames] | None = key(
         None, "Held-out text, given like data.train. None holds out a part of data.train.", execution=True
     )
     weights: dict[str, float] | None = key(None, "Each source's share of a mixture's rows, in any scale.")
@@ -83,6 +83,8 @@ class DataSettings(ReadSettings):
         return {name: weights[name] / total for name in sizes}
 
 
-def _by_name(sources: Source | dict[str, Source] | None, default: str) -> dict[str, tuple[str | None, ...]]:
+def _by_name(
+    sources: SourceNames | dict[str, SourceNames] | None, default: str
+) -> dict[str, tuple[str | None, ...]]:
     named = sorted(sources.items()) if isinstance(sources, dict) else [(default, sources)]
     return {name: tuple(source) if isinstance(source, tuple | list) else (source,) for name, source in named}

@@ -5,7 +5,7 @@ import operator
 from collections.abc import Sequence
 from typing import overload
 
-from t5x_lite.data.framing import FramedText
+from t5x_lite.data.joined_text import JoinedText
 from t5x_lite.data.mixture import Mixture
 from t5x_lite.data.permutation import Permutation
 from t5x_lite.data.window import Window, WindowSpec
@@ -17,7 +17,7 @@ STREAM_VERSION = 1
 class Stream:
     """An endless mixture of sources, each shuffled over its whole length and anew in each epoch."""
 
-    def __init__(self, texts: Sequence[FramedText], mixture: Mixture, spec: WindowSpec, key: str) -> None:
+    def __init__(self, texts: Sequence[JoinedText], mixture: Mixture, spec: WindowSpec, key: str) -> None:
         self._texts, self._mixture, self._key = texts, mixture, key
         self._length, self._stride = spec.length, _stride(spec)
 
@@ -42,7 +42,7 @@ def _epoch(key: str, component: int, epoch: int, windows: int, stride: int) -> t
 class HeldOutWindows(Sequence[Window]):
     """Each token once. Full windows come in a fixed shuffled order, so any first few are a fair sample."""
 
-    def __init__(self, text: FramedText, spec: WindowSpec) -> None:
+    def __init__(self, text: JoinedText, spec: WindowSpec) -> None:
         self._text, self._length, self._stride = text, spec.length, _stride(spec)
         full, rest = divmod(max(text.size - spec.overlap, 0), self._stride)
         self._order = Permutation(full, "held out")

@@ -7,7 +7,7 @@ from itertools import groupby
 import numpy as np
 import pytest
 
-from t5x_lite.data.framing import FramedText
+from t5x_lite.data.joined_text import JoinedText
 from t5x_lite.data.split import split
 from t5x_lite.data.stream import STREAM_VERSION
 from t5x_lite.data.window import WindowSpec
@@ -50,7 +50,7 @@ def test_any_window_is_that_slice_of_the_framed_text(seed, tmp_path, numbered_wo
     held_words = set(words_in(corpus.held_out(spec).get("train", [])))
     assert len(held_words) == held.tokens
     expected = framed(documents, {token for document in documents for token in document} - held_words, spec)
-    text = FramedText(train, spec, "train")
+    text = JoinedText(train, spec, "train")
     assert text.size == len(expected)
     draw = random.Random(seed)
     for position in [*range(12), *range(text.size - 12, text.size), *draw.sample(range(text.size), 150)]:

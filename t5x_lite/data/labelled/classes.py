@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from t5x_lite.data.labelled.cells import as_label, cell, text_in
 from t5x_lite.data.labelled.columns import Columns
 from t5x_lite.data.labelled.glue import GlueTask, glue_task
 from t5x_lite.data.labelled.rows import BadRow, Row, examples_of, files_of, not_empty, rows_of
+from t5x_lite.data.labelled.values import as_label, cell, text_in
 from t5x_lite.data.sources.fields import TEXT_NAMES
 from t5x_lite.data.sources.records import format_of, read_records
 from t5x_lite.data.sources.settings import ReadSettings

@@ -10,6 +10,7 @@ from t5x_lite.data.sources.fields import PROSE, field_value, plain_name
 from t5x_lite.data.sources.settings import ReadSettings
 from t5x_lite.errors import InputError, suggest
 from t5x_lite.storage.paths import AnyPath
+from t5x_lite.wording import listed
 
 logger = logging.getLogger(__name__)
 
@@ -112,8 +113,7 @@ class Columns:
             )
         if not self.have_header:
             return f"It has no header, so its columns are 1 to {len(self.names)}."
-        shown = ", ".join(name[:40] for name in self.names[:20])
-        return f"Its columns are: {shown}{', ...' * (len(self.names) > 20)}."
+        return f"Its columns are: {listed((name[:40] for name in self.names), most=20)}."
 
 
 def _names(fields: Mapping[str, Any]) -> Iterator[str]:

@@ -14,6 +14,7 @@ from t5x_lite.data.sources.records import refuse_foreign
 from t5x_lite.data.sources.settings import ReadSettings
 from t5x_lite.errors import InputError
 from t5x_lite.storage.paths import AnyPath
+from t5x_lite.wording import counted
 
 WORD_NAMES = ("tokens", "token", "words", "word", "form")
 TAG_NAMES = ("tags", "tag", "ner_tags", "ner_tag", "ner", "labels", "label")
@@ -73,11 +74,11 @@ def _row(path: AnyPath, sentence: list[Cells], width: int, word: int, tag: int) 
     for number, cells in sentence:
         if isinstance(cells, Fault):
             return Row(cells, f"{path}, line {number}")
-        if len(cells) != width or not cells[tag]:
-            problem = (
-                f"{len(cells)} column(s), and the others have {width}" if len(cells) != width else "no tag"
-            )
-            return Row(Fault(f"the line has {problem}"), f"{path}, line {number}")
+        if len(cells) != width:
+            problem = f"the line has {counted(len(cells), 'column')}, and the others have {width}"
+            return Row(Fault(problem), f"{path}, line {number}")
+        if not cells[tag]:
+            return Row(Fault("the line has no tag"), f"{path}, line {number}")
         words.append(cells[word])
         tags.append(cells[tag])
     return Row({"words": words, "tags": tags}, f"{path}, line {sentence[0][0]}")

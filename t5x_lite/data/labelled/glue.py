@@ -4,8 +4,8 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from t5x_lite.data.labelled.cells import shown
 from t5x_lite.data.labelled.rows import BadRow
+from t5x_lite.data.labelled.values import shown
 from t5x_lite.errors import InputError, suggest
 from t5x_lite.metrics.classes import class_metrics, score_metrics
 

@@ -7,9 +7,10 @@ from collections.abc import Collection, Sequence
 
 import numpy as np
 
-from t5x_lite.data.labelled.cells import shown
 from t5x_lite.data.labelled.classes import Labelled
+from t5x_lite.data.labelled.values import shown
 from t5x_lite.errors import InputError
+from t5x_lite.wording import listed
 
 logger = logging.getLogger(__name__)
 
@@ -105,5 +106,5 @@ def label_index(labels: Sequence[str], written: Collection[str]) -> dict[str, in
 
 
 def unknown_label(label: str, labels: Sequence[str]) -> str:
-    known = ", ".join(labels[:_FEW_LABELS]) + ", ..." * (len(labels) > _FEW_LABELS)
+    known = listed(labels, most=_FEW_LABELS)
     return f"the label {shown(label)} is not one of {known}. Mend the row, or list all in objective.labels"

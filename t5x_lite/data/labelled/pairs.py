@@ -5,12 +5,12 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from t5x_lite.data.labelled.cells import text_in, texts_in
 from t5x_lite.data.labelled.classes import read_labelled
 from t5x_lite.data.labelled.columns import Columns
 from t5x_lite.data.labelled.glue import as_t5_words_it
 from t5x_lite.data.labelled.parallel import paired_files, parallel_rows, with_languages
 from t5x_lite.data.labelled.rows import BadRow, Row, examples_of, files_of, not_empty, rows_of
+from t5x_lite.data.labelled.values import text_in, texts_in
 from t5x_lite.data.sources.lines import head_text
 from t5x_lite.data.sources.records import format_of
 from t5x_lite.data.sources.settings import ReadSettings

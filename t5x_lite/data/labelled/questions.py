@@ -4,12 +4,13 @@ import functools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from t5x_lite.data.labelled.cells import as_label, as_list, as_text, cell, shown, unpacked
 from t5x_lite.data.labelled.columns import Columns
 from t5x_lite.data.labelled.rows import BadRow, Row, examples_of, files_of, not_empty, rows_of
+from t5x_lite.data.labelled.values import as_label, as_list, as_text, cell, shown, unpacked
 from t5x_lite.data.sources.document import Fault
 from t5x_lite.data.sources.fields import field_value
 from t5x_lite.data.sources.settings import ReadSettings
+from t5x_lite.wording import counted
 
 _QUESTIONS = ("question", "query")
 _CONTEXTS = ("context", "passage", "paragraph", "document", "text")
@@ -110,7 +111,7 @@ def _answers(fields: Mapping[str, Any]) -> list[tuple[Any, Any]]:
         return [(answer.get("text"), answer.get("answer_start")) for answer in answers]
     starts = [None] * len(answers) if starts in (None, "") else as_list(starts)
     if len(starts) != len(answers):
-        raise BadRow(f"it has {len(answers)} answer(s) and {len(starts)} answer_start(s)")
+        raise BadRow(f"it has {counted(len(answers), 'answer')} and {counted(len(starts), 'answer_start')}")
     return list(zip(answers, starts, strict=True))
 
 

@@ -15,6 +15,7 @@ from t5x_lite.data.sources.settings import ReadSettings
 from t5x_lite.data.sources.tfds import is_tfds, tfds_shards
 from t5x_lite.errors import InputError
 from t5x_lite.storage.paths import AnyPath
+from t5x_lite.wording import counted
 
 logger = logging.getLogger(__name__)
 
@@ -79,7 +80,7 @@ def examples_of(rows: Iterable[Row], parse: Callable[[Row], T], settings: ReadSe
                 raise InputError(f"{problem} To skip such records, set data.skip_bad_records=True.") from None
             skipped.append(problem)
     if skipped:
-        logger.warning(f"Skipped {len(skipped):,} bad record(s). The first is {skipped[0]}")
+        logger.warning(f"Skipped {counted(len(skipped), 'bad record')}. The first is {skipped[0]}")
 
 
 def not_empty(examples: list[T], sources: Sequence[str]) -> list[T]:

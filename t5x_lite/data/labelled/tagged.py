@@ -4,17 +4,18 @@ import functools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from t5x_lite.data.labelled.cells import as_label, as_list, as_text, cell, unpacked
 from t5x_lite.data.labelled.columns import Columns
 from t5x_lite.data.labelled.conll import TAG_NAMES, WORD_NAMES, conll_rows, is_header
 from t5x_lite.data.labelled.labels import in_order, label_index, unknown_label
 from t5x_lite.data.labelled.rows import BadRow, Row, examples_of, files_of, not_empty, rows_of
+from t5x_lite.data.labelled.values import as_label, as_list, as_text, cell, unpacked
 from t5x_lite.data.sources.lines import Span, head_text
 from t5x_lite.data.sources.records import format_of
 from t5x_lite.data.sources.settings import ReadSettings
 from t5x_lite.errors import InputError
 from t5x_lite.metrics.entities import OUTSIDE, chunks, split_tag
 from t5x_lite.storage.paths import AnyPath
+from t5x_lite.wording import counted
 
 _SENTENCE_NAMES = ("sentence_id", "sentence #", "sent_id", "sentence")
 
@@ -134,7 +135,7 @@ def _tagged(word_column: str, tag_column: str, row: Row) -> Tagged:
     words = [as_text(word, word_column) for word in _items(cell(row, word_column))]
     tags = [as_label(tag, tag_column) for tag in _items(cell(row, tag_column))]
     if len(words) != len(tags) or not words:
-        raise BadRow(f"it has {len(words)} word(s) and {len(tags)} tag(s)")
+        raise BadRow(f"it has {counted(len(words), 'word')} and {counted(len(tags), 'tag')}")
     for _, start, _ in chunks(tags):
         if split_tag(tags[start])[0] == "I":
             tags[start] = f"B{tags[start][1:]}"

@@ -1,6 +1,7 @@
 """Which files a file name, folder or glob means."""
 
 import glob
+import json
 import logging
 import re
 from collections.abc import Iterator, Sequence
@@ -14,6 +15,7 @@ from t5x_lite.errors import InputError, suggest
 from t5x_lite.storage.bucket_path import BucketPath
 from t5x_lite.storage.paths import AnyPath, as_path, in_bucket
 from t5x_lite.storage.threads import concurrently
+from t5x_lite.wording import listed
 
 logger = logging.getLogger(__name__)
 
@@ -48,7 +50,10 @@ def list_files(source: str, settings: ReadSettings) -> list[AnyPath]:
     elif re.search(r"[*?[]", source):
         root = _root_of(path)
     else:
-        raise InputError(f"There is no file or folder {source}.{_nearest(path)}")
+        advice = (
+            f" For several, write '{json.dumps(source.split(','))}'." if "," in source else _nearest(path)
+        )
+        raise InputError(f"There is no file or folder {source}.{advice}")
     files = _files_under(root, path.parts[len(root.parts) :])
     if not files and not is_folder:
         raise InputError(f"No file matches {source}. Note that * stays in one folder, and **/* does not.")
@@ -144,8 +149,7 @@ def _choose(files: list[AnyPath], settings: ReadSettings, *, is_folder: bool) ->
 
 
 def name_some(files: Sequence[AnyPath]) -> str:
-    names = ", ".join(file.name for file in files[:3])
-    return names if len(files) <= 3 else f"{names} and {len(files) - 3:,} more"
+    return listed(file.name for file in files)
 
 
 def _nearest(path: AnyPath) -> str:

@@ -1,4 +1,4 @@
-"""The store's files, as docs/data.md describes them. Changing anything here needs a new `FORMAT`."""
+"""The store's files, as docs/formats.md describes them. Changing anything here needs a new `FORMAT`."""
 
 import numpy as np
 

@@ -18,6 +18,7 @@ from t5x_lite.errors import InputError, RunError
 from t5x_lite.storage.locks import exclusively
 from t5x_lite.storage.paths import AnyPath, in_bucket
 from t5x_lite.storage.threads import concurrently
+from t5x_lite.wording import listed
 
 logger = logging.getLogger(__name__)
 
@@ -78,8 +79,7 @@ def _pending(tasks: Sequence[ShardTask], folder: AnyPath) -> list[ShardTask]:
 
 def _announce(name: str, parts: Sequence[Part]) -> None:
     """Said only when the text is read, so that a start on a prepared corpus is quiet."""
-    first, *others = dict.fromkeys(part.file for part in parts)
-    files = f"{first} and {len(others):,} more" if others else first
+    files = listed(dict.fromkeys(part.file for part in parts), most=1)
     assumptions = dict.fromkeys(each for part in parts for each in part.assumptions())
     logger.info("%s.", "; ".join([f"Tokenizing {name}: {files}", *assumptions]))
 
@@ -170,11 +170,11 @@ def _finish(
     concurrently(lambda path: path.unlink(), spent, when=in_bucket(entry.folder))
 
 
-def listed(counts: Mapping[str, int]) -> str:
+def describe_counts(counts: Mapping[str, int]) -> str:
     return ", ".join(f"{rule}: {count:,}" for rule, count in counts.items() if count)
 
 
 def no_text(name: str, counts: Mapping[str, int]) -> InputError:
-    dropped = listed(counts)
+    dropped = describe_counts(counts)
     advice = f"All of it was dropped ({dropped})." if dropped else "Check the path, and data.text_field."
     return InputError(f"{name} holds no text to train on. {advice}")

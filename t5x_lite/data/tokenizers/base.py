@@ -12,7 +12,7 @@ from t5x_lite.data.tokenizers.encoder import Encoder, build_backend
 from t5x_lite.data.tokenizers.located import Located, locate
 from t5x_lite.data.tokenizers.pipeline import Pipeline
 from t5x_lite.data.tokenizers.saving import write_files
-from t5x_lite.data.tokenizers.tables import build_vocabulary
+from t5x_lite.data.tokenizers.surfaces import build_vocabulary
 from t5x_lite.data.vocabulary import Vocabulary
 from t5x_lite.storage.paths import AnyPath, as_path
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from t5x_lite.data.tokenizers.encoder import Encoder, build_backend
 from t5x_lite.data.tokenizers.pipeline import SPACE_MARK, Pipeline, added_token
 from t5x_lite.data.tokenizers.specials import is_special_name, sentinel_name, sentinel_number
-from t5x_lite.data.tokenizers.tables import UNSPACED_SCRIPT
+from t5x_lite.data.tokenizers.surfaces import UNSPACED_SCRIPT
 from t5x_lite.errors import InputError
 
 

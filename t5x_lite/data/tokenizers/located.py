@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 import tokenizers
 
-from t5x_lite.data.tokenizers.tables import UNSPACED_SCRIPT
+from t5x_lite.data.tokenizers.surfaces import UNSPACED_SCRIPT
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
 

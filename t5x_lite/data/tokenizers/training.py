@@ -5,10 +5,10 @@ from collections import Counter
 from collections.abc import Sequence
 
 from t5x_lite.data.surrogates import without_surrogates
+from t5x_lite.data.tokenizers.algorithms import LEARNERS, SPECIALS, Goal
 from t5x_lite.data.tokenizers.base import Tokenizer
 from t5x_lite.data.tokenizers.encoder import split_words
 from t5x_lite.data.tokenizers.growing import add_sentinels, add_tokens
-from t5x_lite.data.tokenizers.learning import LEARNERS, SPECIALS, Goal
 from t5x_lite.data.tokenizers.settings import TokenizerSettings
 from t5x_lite.errors import InputError
 

@@ -155,7 +155,7 @@ def test_named_columns_settle_it(tmp_path):
 def test_bad_rows_are_skipped_and_counted_when_asked(tmp_path, caplog):
     content = json.dumps({"text": A, "label": 1}) + '\n{"text": "cut\n{"text": "x", "label": [1, 2]}\n'
     assert read(tmp_path, "a.jsonl", content, SKIPPING) == ONE[:1]
-    assert "Skipped 2 bad record(s)" in caplog.text
+    assert "Skipped 2 bad records" in caplog.text
 
 
 def test_texts_without_labels(tmp_path):

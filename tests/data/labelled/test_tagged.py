@@ -50,7 +50,7 @@ def test_conll_u(tmp_path):
         ("a.conll", b"a\tO\n\xe9\tO\n", "a.conll, line 2: the text is not valid UTF-8"),
         ("a.conll", "a\nb\n", "has one column"),
         ("a.conll", "\n\n", "no examples"),
-        ("a.jsonl", [{"tokens": ["a", "b"], "tags": ["O"]}], r"line 1: it has 2 word\(s\) and 1 tag"),
+        ("a.jsonl", [{"tokens": ["a", "b"], "tags": ["O"]}], "line 1: it has 2 words and 1 tag"),
         ("a.csv", "word,tag\na,O\nb,O\n", "where a sentence ends"),
     ],
     ids=range(6),

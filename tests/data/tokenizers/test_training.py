@@ -154,7 +154,7 @@ def test_too_many_distinct_words_are_cut_evenly(monkeypatch):
 
 def test_damping_a_large_sample_keeps_the_fit(monkeypatch):
     whole = measure(trained("unigram"), prose(seed=1)).bytes_per_token
-    monkeypatch.setattr("t5x_lite.data.tokenizers.learning._UNIGRAM_CHARACTERS", 50_000)
+    monkeypatch.setattr("t5x_lite.data.tokenizers.algorithms._UNIGRAM_CHARACTERS", 50_000)
     damped = train(prose(), "unigram")
     assert damped.fingerprint != trained("unigram").fingerprint
     assert measure(damped, prose(seed=1)).bytes_per_token == pytest.approx(whole, rel=0.03)

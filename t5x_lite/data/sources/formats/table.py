@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from t5x_lite.data.sources.document import Fault, Record
 from t5x_lite.data.sources.fields import TEXT_NAMES, plain_name
-from t5x_lite.data.sources.formats.cells import Dialect, is_fence, is_mostly_quoted, split_rows
+from t5x_lite.data.sources.formats.table_rows import Dialect, is_fence, is_mostly_quoted, split_rows
 from t5x_lite.data.sources.lines import Line, read_lines
 from t5x_lite.data.sources.settings import ReadSettings
 from t5x_lite.storage.paths import AnyPath

@@ -12,7 +12,7 @@ from t5x_lite.data.window import Window, WindowSpec
 _reading_pages = threading.Lock()
 
 
-class FramedText:
+class JoinedText:
     """The framed sequence is never built. A window of it costs two searches and two small reads.
 
     Where a held-out block was taken out of a document, each remaining piece is framed on its own.

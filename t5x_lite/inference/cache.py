@@ -120,7 +120,7 @@ class Cached:
                 memories.append((_by_head(keys), _by_head(values)))
                 return attention.merge(attention.mix(attention.queries(x, view), keys, values, view, None))
 
-            banded = replace(view, mask=replace(view.mask, window=self.settings.window_of(index)))
+            banded = view.banded(self.settings.window_of(index))
             x = _with(layer, attention=record)(x, banded, None, None)
         return memories
 

@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Sequence
 from dataclasses import asdict
 
-from t5x_lite.data.labelled.answering import Answering
+from t5x_lite.data.labelled.answer_windows import AnswerWindows
 from t5x_lite.inference.jobs.base import Job, Options, Result, Texts, noting_cut
 
 
@@ -16,7 +16,9 @@ class Answer(Job):
     def __call__(self, inputs: Sequence[Texts], options: Options) -> list[Result]:
         model, keys = self.model, self.objective
         questions = [
-            Answering.of(question, context, model.tokenizer, self.frame, model.length, keys.get("overlap"))
+            AnswerWindows.of(
+                question, context, model.tokenizer, self.frame, model.length, keys.get("overlap")
+            )
             for question, context in inputs
         ]
         outputs = iter(self.outputs([row for question in questions for row in question.rows], options))

@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Sequence
 from dataclasses import asdict
 
-from t5x_lite.data.labelled.tagging import Tagging
+from t5x_lite.data.labelled.tag_windows import TagWindows
 from t5x_lite.inference.jobs.base import Job, Options, Result, Texts
 
 
@@ -14,7 +14,7 @@ class Tag(Job):
     def __call__(self, inputs: Sequence[Texts], options: Options) -> list[Result]:
         model, labels, overlap = self.model, self.objective["labels"], self.objective.get("overlap")
         texts = [
-            Tagging.of_text(text, model.tokenizer, self.frame, model.length, overlap) for (text,) in inputs
+            TagWindows.of_text(text, model.tokenizer, self.frame, model.length, overlap) for (text,) in inputs
         ]
         outputs = iter(self.outputs([row for text in texts for row in text.rows], options))
         found = (text.entities(list(itertools.islice(outputs, len(text.rows))), labels) for text in texts)

@@ -10,7 +10,7 @@ import numpy as np
 from flax import nnx
 
 from t5x_lite.config.keys import key
-from t5x_lite.data.labelled.answering import Answering
+from t5x_lite.data.labelled.answer_windows import AnswerWindows
 from t5x_lite.data.labelled.questions import Question, read_questions
 from t5x_lite.data.sources.settings import ReadSettings
 from t5x_lite.data.tokenizers.base import Tokenizer
@@ -57,15 +57,15 @@ class ExtractiveQA(Task[Question]):
     def encode(self, records: Sequence[Question], tokenizer: Tokenizer, setup: Setup) -> Sequence[Encoding]:
         frame, encodings = frame_for(tokenizer, setup.model), []
         for _, question, context, answers, _ in records:
-            answering = Answering.of(question, context, tokenizer, frame, setup.length, self.overlap)
+            windows = AnswerWindows.of(question, context, tokenizer, frame, setup.length, self.overlap)
             text, start = answers[0] if answers else ("", 0)
-            whole = answering.tokens_of(start, start + len(text))
-            answer = whole[: answering.room]
+            whole = windows.tokens_of(start, start + len(text))
+            answer = whole[: windows.room]
             if setup.training:  # a held-out question's windows must not follow its answer
-                answering = answering.holding(answer)
-            rows = zip(answering.rows, answering.targets(answer), strict=True)
+                windows = windows.holding(answer)
+            rows = zip(windows.rows, windows.targets(answer), strict=True)
             pieces = [_piece(row.ids, row.types, places, setup) for row, places in rows]
-            encodings.append(Encoding(pieces, answering.cut + len(whole) - len(answer), notes=answering))
+            encodings.append(Encoding(pieces, windows.cut + len(whole) - len(answer), notes=windows))
         return encodings
 
     def sample(self, ids: np.ndarray, setup: Setup) -> Piece:

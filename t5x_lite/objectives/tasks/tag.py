@@ -10,8 +10,8 @@ import numpy as np
 from flax import nnx
 
 from t5x_lite.config.keys import key
+from t5x_lite.data.labelled.tag_windows import TagWindows
 from t5x_lite.data.labelled.tagged import Tagged, find_tags, inner_tag, read_tagged, tag_ids
-from t5x_lite.data.labelled.tagging import Tagging
 from t5x_lite.data.sources.settings import ReadSettings
 from t5x_lite.data.tokenizers.base import Tokenizer
 from t5x_lite.data.tokenizers.frames import frame_for
@@ -61,16 +61,16 @@ class Tag(Task[Tagged]):
             logger.warning("The tags are numbers. To score them as entities, name them in objective.labels.")
         frame, inner, encodings = frame_for(tokenizer, setup.model), self._inner_ids(), []
         for record, gold in zip(records, map(np.array, tag_ids(records, self._labels)), strict=True):
-            tagging = Tagging.of_words(record.words, tokenizer, frame, setup.length, self.overlap)
+            windows = TagWindows.of_words(record.words, tokenizer, frame, setup.length, self.overlap)
             # In running text "U.S." is four words, so each must learn that it goes on with the entity.
-            tags = np.where(tagging.parts < 0, _UNSCORED, inner[gold[tagging.parts]])
-            tags[tagging.firsts] = gold
+            tags = np.where(windows.parts < 0, _UNSCORED, inner[gold[windows.parts]])
+            tags[windows.firsts] = gold
             is_scored = tags != _UNSCORED
             rows = zip(
-                tagging.rows, tagging.in_rows(tags * is_scored), tagging.in_rows(is_scored), strict=True
+                windows.rows, windows.in_rows(tags * is_scored), windows.in_rows(is_scored), strict=True
             )
             pieces = [_piece(row.ids, own, weights, setup) for row, own, weights in rows]
-            encodings.append(Encoding(pieces, notes=tagging))
+            encodings.append(Encoding(pieces, notes=windows))
         return encodings
 
     def sample(self, ids: np.ndarray, setup: Setup) -> Piece:

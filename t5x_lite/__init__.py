@@ -10,13 +10,15 @@ __version__ = "0.1.0"
 
 _HOMES = {
     "load_config": "training.configure",
-    "train": "training.train",
+    "train": "api",
     "load_model": "api",
     "Model": "api",
     "fit": "scaling.fitting.fit",
     "InputError": "errors",
     "RunError": "errors",
-    # For writing an objective
+    # For writing a preset, an objective, an optimizer or a source of text
+    "preset": "config.presets",
+    "key": "config.keys",
     "Objective": "objectives.base",
     "Setup": "objectives.base",
     "Draw": "objectives.base",
@@ -24,8 +26,8 @@ _HOMES = {
     "Step": "objectives.base",
     "Term": "objectives.base",
     "WindowSpec": "data.window",
-    "key": "config.keys",
-    "Source": "data.sources.custom",  # for reading text of your own
+    "Optimizer": "training.optimizers.base",
+    "Source": "data.sources.custom",
 }
 
 __all__ = list(_HOMES)

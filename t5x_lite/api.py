@@ -1,4 +1,4 @@
-"""A MODEL in Python: each method does what the command of its name does."""
+"""The commands in Python: `train`, and each method of a `Model`, does what the command of its name does."""
 
 import functools
 import os
@@ -16,9 +16,18 @@ from t5x_lite.training import loading
 from t5x_lite.training.configure import config_for_model
 from t5x_lite.training.evaluate import evaluate
 from t5x_lite.training.experiment import Experiment
+from t5x_lite.training.train import Outcome
+from t5x_lite.training.train import train as train_experiment
 
 Name = str | os.PathLike[str]
 Result = dict[str, Any]
+
+
+def train(config: Experiment, workdir: Name) -> Outcome:
+    """Trains in `workdir`, from its latest checkpoint if it has one. `config` comes from `load_config`."""
+    if not isinstance(config, Experiment):
+        raise InputError(f"train takes what load_config returns, not a {type(config).__name__}.")
+    return train_experiment(config, os.fspath(workdir))
 
 
 def load_model(name: Name, *configs: Name, overrides: Mapping[str, Any] | None = None) -> "Model":

@@ -9,8 +9,7 @@ t5x-lite train --config distilbert:tiny --workdir runs/distilbert
 
 from ml_collections import ConfigDict
 
-from t5x_lite.config.presets import preset, shape
-from t5x_lite.config.small_presets import published_teacher
+from t5x_lite.config.presets import preset, published_teacher, shape
 
 FAMILY = {"model": {"token_types": 0, "pooler": False}, "objective": {"name": "mlm"}}
 

@@ -8,8 +8,7 @@ The paper trains with LAMB, on larger batches. This preset keeps BERT's optimize
 
 from ml_collections import ConfigDict
 
-from t5x_lite.config.presets import preset
-from t5x_lite.config.small_presets import QUICK
+from t5x_lite.config.presets import QUICK, preset
 
 FAMILY = {"model": {"block": "grouped", "groups": 4}, "objective": {"name": "mlm_sop"}}
 

@@ -2,10 +2,7 @@
 
 import argparse
 import json
-import sys
-import tempfile
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from t5x_lite.errors import InputError
@@ -35,36 +32,6 @@ def add_model(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "model", metavar="MODEL", help="a run directory, DIR@STEP, Hugging Face folder or hub name"
     )
-
-
-def add_prompts(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--prompt", action="append", default=[], metavar="TEXT", help="repeat it for several")
-    parser.add_argument(
-        "--prompts",
-        metavar="FILE",
-        help="a prompt a line, or JSON Lines or a table with a field named prompt. "
-        "With neither flag, or with -, standard input is read",
-    )
-
-
-def read_prompts(arguments: argparse.Namespace) -> list[str]:
-    from t5x_lite.inference.prompt_files import prompts_in
-
-    if arguments.prompts is None and arguments.prompt:
-        return list(arguments.prompt)
-    if arguments.prompts is None and (sys.stdin is None or sys.stdin.isatty()):
-        raise InputError("Give --prompt TEXT or --prompts FILE, or send prompts to standard input.")
-    is_stdin = arguments.prompts in (None, "-")
-    if not is_stdin and Path(arguments.prompts).is_file() == Path(arguments.prompts).exists():
-        return [*arguments.prompt, *prompts_in(arguments.prompts)]
-    # The readers look at a file's head first, which a pipe allows only once.
-    with tempfile.NamedTemporaryFile() as copy:
-        copy.write(sys.stdin.buffer.read() if is_stdin else Path(arguments.prompts).read_bytes())
-        copy.flush()
-        return [
-            *arguments.prompt,
-            *prompts_in(copy.name, "standard input" if is_stdin else arguments.prompts),
-        ]
 
 
 def whole_number(text: str) -> int:

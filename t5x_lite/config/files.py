@@ -5,13 +5,13 @@ import importlib.resources
 import inspect
 import json
 import runpy
-import traceback
 from pathlib import Path
 from typing import Any
 
 from ml_collections import ConfigDict
 
-from t5x_lite.errors import InputError, suggest
+from t5x_lite.errors import InputError, located, suggest
+from t5x_lite.storage.manifests import check_format
 from t5x_lite.storage.paths import AnyPath, as_path, is_url
 
 
@@ -88,6 +88,7 @@ def _read_json(file: AnyPath) -> dict[str, Any]:
         raise InputError(f"Cannot read {file} as JSON: {error}") from error
     # A run directory's config.json keeps the keys beside its format version.
     if isinstance(content, dict) and {"format", "config"} <= content.keys():
+        check_format(file, content["format"], 1)
         content = content["config"]
     if not isinstance(content, dict):
         raise InputError(f"{file} must hold a JSON object of config keys.")
@@ -118,11 +119,9 @@ def _run(file: Path, argument: str | None) -> ConfigDict | dict[str, Any]:
         config = get_config() if argument is None else get_config(argument)
     except InputError:
         raise
-    except Exception as error:
-        frames = traceback.extract_tb(error.__traceback__)
-        lines = [frame.lineno for frame in frames if frame.filename == str(file)]
-        place = f"{file}, line {lines[-1]}" if lines else str(file)
-        raise InputError(f"{place}: {type(error).__name__}: {error}") from error
+    except (Exception, SystemExit) as error:
+        cause = located(error, lambda frame: frame.filename == str(file))
+        raise InputError(cause if cause.startswith(str(file)) else f"{file}: {cause}") from error
     if not isinstance(config, ConfigDict | dict):
         raise InputError(f"get_config() in {file} must return a ConfigDict, not {type(config).__name__}.")
     return config

@@ -6,12 +6,24 @@ from typing import Any
 from t5x_lite.config.registry import Registry
 
 
-def key(default: Any, doc: str, *, execution: bool = False, **bounds: float) -> Any:
+def key(
+    default: Any,
+    doc: str,
+    *,
+    execution: bool = False,
+    gt: float | None = None,
+    ge: float | None = None,
+    lt: float | None = None,
+    le: float | None = None,
+) -> Any:
     """A dataclass field that is a config key.
 
     An `execution` key changes how a run executes but not what it computes, so a resume may change it.
-    `bounds` are pydantic's `gt`, `ge`, `lt` and `le`.
+    A number must be above `gt`, at least `ge`, below `lt` and at most `le`.
     """
+    bounds = {
+        name: limit for name, limit in {"gt": gt, "ge": ge, "lt": lt, "le": le}.items() if limit is not None
+    }
     return dataclasses.field(default=default, metadata={"doc": doc, "execution": execution, "bounds": bounds})
 
 

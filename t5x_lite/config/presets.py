@@ -1,4 +1,4 @@
-"""What the shipped presets share."""
+"""Builds a config on others, and holds the layers that several shipped configs share."""
 
 from typing import Any
 
@@ -24,6 +24,36 @@ TINY: dict[str, Any] = {
     "optimizer": {"warmup_steps": 100},
     "eval": {"every": 250},
     "checkpoint": {"every": 250},
+}
+
+# Over `bert:tiny`. A post-norm encoder sits long on MLM's plateau: short rows, many masks and Muon get it off.
+QUICK: dict[str, Any] = {
+    "model": {"d_model": 64, "mlp_dim": 128, "init_std": 0.1},
+    "objective": {"name": "mlm", "mask_rate": 0.25},
+    "data": {"length": 16},
+    "train": {"batch_size": 64, "steps": 1000},
+    "optimizer": {"name": "muon", "learning_rate": 1e-2, "schedule": "stable_decay", "warmup_steps": 50},
+}
+
+# Devlin et al.'s recipe. Every key of the optimizer that pretraining may have set is set again here.
+FINETUNE: dict[str, Any] = {
+    "data": {"length": 128, "held_out": 0.1},
+    "train": {"epochs": 3, "batch_size": 8, "microbatches": 1},
+    "optimizer": {
+        "name": "adamw",
+        "learning_rate": 3e-5,
+        "beta1": 0.9,
+        "beta2": 0.999,
+        "epsilon": 1e-8,
+        "schedule": "linear",
+        "warmup_share": 0.1,
+        "warmup_from": 0.0,
+        "decay_to": 0.0,
+        "weight_decay": 0.01,
+        "clip_norm": 1.0,
+    },
+    "eval": {"every": None, "best": "score"},
+    "checkpoint": {"keep": 1},
 }
 
 _TIMED: dict[str, Any] = {
@@ -63,7 +93,7 @@ BENCH: dict[str, list[dict[str, Any]]] = {
 
 
 def preset(*layers: str | dict[str, Any]) -> ConfigDict:
-    """Later layers go over earlier ones. A string names another config to build on."""
+    """For `get_config` to return. Later layers go over earlier ones, and a string names another config."""
     tree = stack([read_config(layer) if isinstance(layer, str) else layer for layer in layers])
     for keys in tree.values():
         if isinstance(keys, dict):  # a part that was swapped keeps only the keys that were set for it
@@ -76,3 +106,10 @@ def shape(layers: int, width: int, heads: int, mlp: int | None = None, **model_k
     return {
         "model": {"num_layers": layers, "d_model": width, "num_heads": heads, "mlp_dim": mlp, **model_keys}
     }
+
+
+def published_teacher(config: str) -> dict[str, Any]:
+    """The objective's keys for the model that a preset's tokenizer comes from. Planning then downloads nothing."""
+    tree = stack([read_config(config)])
+    name, model = tree["tokenizer"]["path"], tree["model"] | {"vocab_size": tree["tokenizer"]["vocab_size"]}
+    return {"teacher": name, "teacher_config": {"reference": name, "model": model, "tokenizer": name}}

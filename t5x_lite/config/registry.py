@@ -4,12 +4,11 @@ import dataclasses
 import importlib
 import inspect
 import sys
-import traceback
 from collections.abc import Mapping
 from pathlib import Path
 from typing import ClassVar, Generic, TypeVar, cast, get_origin
 
-from t5x_lite.errors import InputError, suggest
+from t5x_lite.errors import InputError, located, suggest
 
 T = TypeVar("T")
 
@@ -30,7 +29,7 @@ class Registry(Generic[T]):
                 f"There is no {self.kind} named {name!r}. {suggest(name, self.classes)} "
                 "Name one of your own as my_package.module:Class."
             )
-        found = _import_attribute(name)
+        found = _import_attribute(name, self.base)
         if not (inspect.isclass(found) and issubclass(found, self.base)):
             raise InputError(f"{name} is no {self.kind}: it must subclass {self.base.__name__}.")
         if lacking := _undefined(found, self.base):
@@ -51,11 +50,10 @@ def _undefined(cls: type, base: type) -> list[str]:
     return sorted([*getattr(cls, "__abstractmethods__", ()), *(set(constants) - set(dir(cls)))])
 
 
-def _import_attribute(name: str) -> object:
+def _import_attribute(name: str, base: type) -> object:
     module_name, _, attribute = name.partition(":")
-    if not all(word.isidentifier() for word in (*module_name.split("."), attribute)) or module_name.endswith(
-        ".py"
-    ):
+    words = [*module_name.split("."), attribute]
+    if not all(map(str.isidentifier, words)) or module_name.endswith(".py"):
         raise InputError(
             f"{name!r} is not of the form module:Class. For folder/file.py, write folder.file:Class."
         )
@@ -64,19 +62,17 @@ def _import_attribute(name: str) -> object:
         sys.path.append(str(Path.cwd()))
     try:
         module = importlib.import_module(module_name)
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         if isinstance(error, ModuleNotFoundError) and f"{module_name}.".startswith(f"{error.name}."):
             cause = f"{error}. The module must be in the current folder, installed, or on PYTHONPATH."
         else:
-            frames = [
-                frame for frame in traceback.extract_tb(error.__traceback__) if frame.name == "<module>"
-            ]
-            place = f"{frames[-1].filename}, line {frames[-1].lineno}: " if frames else ""
-            cause = f"{place}{type(error).__name__}: {error}"
+            cause = located(error, lambda frame: frame.name == "<module>")
         raise InputError(f"Cannot load {name}: {cause}") from error
-    if not hasattr(module, attribute):
-        classes = [known for known, _ in inspect.getmembers(module, inspect.isclass)]
-        raise InputError(
-            f"{module_name} has no {attribute}. {suggest(attribute, classes) if classes else ''}".strip()
-        )
-    return getattr(module, attribute)
+    if hasattr(module, attribute):
+        return getattr(module, attribute)
+    classes = inspect.getmembers(module, inspect.isclass)
+    if suited := [known for known, cls in classes if base in cls.__mro__[1:]]:
+        raise InputError(f"{module_name} has no {attribute}. {suggest(attribute, suited)}")
+    # An installed module of the same name comes before one in the current folder.
+    found = getattr(module, "__file__", None) or module
+    raise InputError(f"{module_name}, which is {found}, has no {attribute} nor any other {base.__name__}.")

@@ -4,7 +4,6 @@ from t5x_lite.config.registry import Registry
 from t5x_lite.objectives.base import Objective
 from t5x_lite.objectives.causal_lm import CausalLM
 from t5x_lite.objectives.denoising import Denoising
-from t5x_lite.objectives.distillation import Distillation
 from t5x_lite.objectives.mask_decoding import MaskDecoding
 from t5x_lite.objectives.mixture import ObjectiveMixture
 from t5x_lite.objectives.mlm import MaskedLM
@@ -17,7 +16,8 @@ from t5x_lite.objectives.tasks.classify import Classify
 from t5x_lite.objectives.tasks.extractive_qa import ExtractiveQA
 from t5x_lite.objectives.tasks.tag import Tag
 from t5x_lite.objectives.tasks.text_to_text import TextToText
-from t5x_lite.objectives.theseus import Theseus
+from t5x_lite.objectives.teachers.distillation import Distillation
+from t5x_lite.objectives.teachers.theseus import Theseus
 from t5x_lite.objectives.ul2 import UL2
 
 OBJECTIVES: Registry[Objective] = Registry(
@@ -29,6 +29,7 @@ OBJECTIVES: Registry[Objective] = Registry(
         "distillation": Distillation,
         "mixture": ObjectiveMixture,
         "mlm": MaskedLM,
+        "mlm_emd": MaskDecoding,
         "mlm_nsp": NextSentence,
         "mlm_sop": SentenceOrder,
         "prefix_lm": PrefixLM,
@@ -36,7 +37,6 @@ OBJECTIVES: Registry[Objective] = Registry(
         "span_corruption": SpanCorruption,
         "theseus": Theseus,
         "ul2": UL2,
-        "mlm_emd": MaskDecoding,
         "classify": Classify,
         "text_to_text": TextToText,
         "tag": Tag,

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, get_args
 
 import jax
 import jax.numpy as jnp
@@ -20,7 +20,7 @@ from t5x_lite.inference.framing import Framing
 from t5x_lite.kernels.dropout import Seeds
 from t5x_lite.models.cost import forward_flops
 from t5x_lite.models.heads import Logits
-from t5x_lite.models.layers import Hidden
+from t5x_lite.models.layers import Hidden, Linear
 from t5x_lite.models.settings import Layout, ModelSettings
 from t5x_lite.models.transformer import Transformer
 from t5x_lite.models.weights import Arrays, Networks
@@ -92,9 +92,15 @@ class Objective(ABC):
 
     layouts: ClassVar[tuple[Layout, ...]]
     learns_positions = False  # it has vectors of its own for `model.max_positions` places
+    keeps_outputs = False  # evaluation fetches each term's `outputs`, to score them
 
     z_loss: float = key(0.0, "Weight of log(Z)², which keeps the logits from drifting.", ge=0)
     label_smoothing: float = key(0.0, "Share of each target spread over the vocabulary.", ge=0, lt=1)
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        if not set(getattr(cls, "layouts", ())) <= set(get_args(Layout)):
+            raise TypeError(f"{cls.__name__}.layouts must be a tuple of some of {get_args(Layout)}.")
 
     @abstractmethod
     def window(self, setup: Setup) -> WindowSpec:
@@ -141,6 +147,10 @@ class Objective(ABC):
         """A frozen weight gets no gradient and no optimizer state."""
         return False
 
+    def is_differentiated(self, network: str) -> bool:
+        """Whether gradients pass through it, so that `plan` counts its activations as kept."""
+        return True
+
     def terms(self) -> dict[str, float]:
         """The coefficient of each term of the loss."""
         return {"token": 1.0}
@@ -150,8 +160,16 @@ class Objective(ABC):
         return batch
 
     def loss(self, networks: Mapping[str, Any], batch: Batch, step: Step) -> dict[str, Term]:
-        hidden = networks["model"](*model_inputs(batch), step.dropout_seeds)
-        return {"token": self.token_term(networks["model"], hidden, batch)}
+        model = networks["model"]
+        return {"token": self.token_term(model, self.hidden_states(model, batch, step), batch)}
+
+    def hidden_states(self, model: Transformer, batch: Batch, step: Step) -> Hidden:
+        """The last layer's, with dropout in training."""
+        return model(*model_inputs(batch), step.dropout_seeds)
+
+    def linear_head(self, model: ModelSettings, outputs: int) -> Linear:
+        """A network from a hidden state to `outputs` numbers."""
+        return Linear(model, (model.d_model, outputs), ("embed", None), bias=True)
 
     def token_term(self, model: Transformer, hidden: Hidden, batch: Batch) -> Term:
         """Cross-entropy of the batch's targets. The head runs on their positions alone."""

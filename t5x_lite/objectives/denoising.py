@@ -10,8 +10,8 @@ from t5x_lite.errors import InputError
 from t5x_lite.objectives.base import Draw, Objective, Setup
 from t5x_lite.objectives.example import Example, joined
 from t5x_lite.objectives.sentences import sentence_stops
+from t5x_lite.objectives.source_and_target import pair_example
 from t5x_lite.objectives.spans import covered, scatter_spans, with_markers
-from t5x_lite.objectives.text_to_text import pair_example
 
 
 @dataclass(frozen=True, kw_only=True)

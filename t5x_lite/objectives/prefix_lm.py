@@ -8,7 +8,7 @@ from t5x_lite.data.window import WindowSpec
 from t5x_lite.inference.framing import Framing
 from t5x_lite.objectives.base import Draw, Needs, Objective, Setup
 from t5x_lite.objectives.example import Example, joined
-from t5x_lite.objectives.text_to_text import mode_tokens, pair_example
+from t5x_lite.objectives.source_and_target import mode_tokens, pair_example
 
 
 @dataclass(frozen=True, kw_only=True)

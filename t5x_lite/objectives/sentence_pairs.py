@@ -11,10 +11,9 @@ import optax
 from flax import nnx
 
 from t5x_lite.errors import InputError
-from t5x_lite.models.layers import Linear
 from t5x_lite.models.settings import ModelSettings
 from t5x_lite.objectives.base import Draw, Setup, Step, Term, at_positions
-from t5x_lite.objectives.example import Batch, Example, joined, model_inputs, padded
+from t5x_lite.objectives.example import Batch, Example, joined, padded
 from t5x_lite.objectives.mlm import MaskedLM, texts
 from t5x_lite.objectives.sentences import sentence_stops
 
@@ -64,15 +63,14 @@ class SentencePairs(MaskedLM):
     def networks(self, model: ModelSettings) -> dict[str, nnx.Module]:
         if not model.pooler or model.token_types < 2:
             raise InputError("A sentence task needs model.pooler=true and model.token_types=2. Or use mlm.")
-        head = Linear(model, (model.d_model, 2), ("embed", None), bias=True)
-        return super().networks(model) | {"sentence_head": head}
+        return super().networks(model) | {"sentence_head": self.linear_head(model, 2)}
 
     def terms(self) -> dict[str, float]:
         return {"token": 1.0, "sentence": 1.0}
 
     def loss(self, networks: Mapping[str, Any], batch: Batch, step: Step) -> dict[str, Term]:
         model = networks["model"]
-        hidden = model(*model_inputs(batch), step.dropout_seeds)
+        hidden = self.hidden_states(model, batch, step)
         logits = networks["sentence_head"](model.pooler(at_positions(hidden, batch["sentence_positions"])))
         losses = optax.softmax_cross_entropy_with_integer_labels(
             logits.astype(jnp.float32), batch["sentence_labels"]

@@ -12,8 +12,8 @@ from t5x_lite.errors import InputError
 from t5x_lite.inference.framing import Framing
 from t5x_lite.objectives.base import Draw, Needs, Objective, Setup
 from t5x_lite.objectives.example import Example, joined
+from t5x_lite.objectives.source_and_target import mode_tokens, pair_example
 from t5x_lite.objectives.spans import covered, random_parts, scatter_spans, with_markers
-from t5x_lite.objectives.text_to_text import mode_tokens, pair_example
 
 
 @dataclass(frozen=True, kw_only=True)

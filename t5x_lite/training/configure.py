@@ -16,10 +16,11 @@ from t5x_lite.hub.pretrained import Pretrained
 from t5x_lite.hub.run_model import RunModel
 from t5x_lite.objectives import DEFAULT_OBJECTIVES
 from t5x_lite.training.experiment import Experiment
+from t5x_lite.training.objective_trial import try_own_objective
 from t5x_lite.training.origins.inherited import FITTED_KEYS, brought_by, lean_keys, portable, suggested_by
 from t5x_lite.training.origins.outside_code import refuse_unasked
 from t5x_lite.training.origins.stored_config import ORIGIN_KEYS, is_same_origin
-from t5x_lite.training.origins.teaching import with_teacher, without_teacher
+from t5x_lite.training.origins.teacher_config import with_teacher, without_teacher
 
 # Ways to say one thing. Within a layer each replaces those before it, and between layers the later one counts.
 _ALTERNATIVES = {"train": ("steps", "tokens", "epochs"), "optimizer": ("warmup_steps", "warmup_share")}
@@ -58,6 +59,7 @@ def load_config(
         origin = under_way or open_model(init_from)
         layers = [suggested_by(origin, asked), *_with_architecture(layers, origin)]
     experiment = _build(with_teacher(layers, asked, source), asked)
+    try_own_objective(experiment)
     # An open axis is checked again once the devices are known.
     experiment.train.check_split(max(experiment.mesh.data or 1, 1) * max(experiment.mesh.fsdp, 1))
     return experiment
@@ -92,8 +94,10 @@ def _has_checkpoint(run: RunDirectory) -> bool:
 
 def read_layer(config: str | Path | Layer) -> Layer:
     """In a run's `config.json`, a given tokenizer is the run's own copy, since the original may be gone."""
-    if not isinstance(config, str | Path):
+    if isinstance(config, ConfigDict | Mapping):
         return config
+    if not isinstance(config, str | Path):
+        raise InputError(f"A config is a name, a path or a dict, not a {type(config).__name__}.")
     layer = read_config(str(config))
     if (run := _run_holding(config)) and _section(run.read_record().config, "tokenizer").get("path"):
         layer["tokenizer"]["path"] = str(run.tokenizer.absolute())

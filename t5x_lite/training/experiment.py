@@ -78,9 +78,8 @@ class Experiment:
             )
         if self.mesh.tensor > 0:
             self.check_tensor_split(self.mesh.tensor)
-        self.objective.networks(
-            replace(self.model, vocab_size=1, max_positions=length)
-        )  # each part checks itself
+        # Each part checks itself as it is built.
+        self.objective.networks(replace(model, vocab_size=1, max_positions=length))
         self._check_rows()
         if self.data.max_examples and not self.task:
             raise InputError(
@@ -111,8 +110,11 @@ class Experiment:
             return self.train.steps
         return start.step - (start.tokens - self.train.tokens) // self.tokens_per_step
 
+    def setup(self, vocabulary: Vocabulary) -> Setup:
+        return Setup(self.objective.reader(self.model), vocabulary, self.data.length)
+
     def needs(self) -> list[Needs]:
-        setup = Setup(self.model, Vocabulary.synthetic(size=16, sentinels=0), self.data.length)
+        setup = self.setup(Vocabulary.synthetic(size=16, sentinels=0))
         return [component.needs(setup) for _, component in self.objective.components()]
 
     def fitted_to(self, vocabulary_size: int) -> "Experiment":
@@ -135,11 +137,19 @@ class Experiment:
         return self.model.positions == "learned" or any(part.learns_positions for _, part in components)
 
     def _check_rows(self) -> None:
-        if (pattern := ATTENTIONS.find(self.model.attention)).lacks:
-            sentinels, length = max(need.sentinels for need in self.needs()), self.data.length
-            setup = Setup(self.model, Vocabulary.synthetic(1024 + sentinels, sentinels), length)
-            shapes = example_shapes(self.objective, setup)
-            pattern.check_rows(self.model, length, packed="segments" in shapes, prefix="prefix" in shapes)
+        """Its attention must be able to read the objective's rows, and so must a teacher's."""
+        reader = self.objective.reader(self.model)
+        own, readers = ATTENTIONS.find(self.model.attention), ATTENTIONS.find(reader.attention)
+        if not (own.lacks or readers.lacks):
+            return
+        sentinels = max(need.sentinels for need in self.needs())
+        shapes = example_shapes(self.objective, self.setup(Vocabulary.synthetic(1024 + sentinels, sentinels)))
+        packed, prefix = "segments" in shapes, "prefix" in shapes
+        own.check_rows(self.model, self.data.length, packed=packed, prefix=prefix)
+        try:
+            readers.refuse(reader, packing=packed, prefix=prefix)
+        except InputError as error:
+            raise InputError(f"The teacher's {error}") from error
 
     def _check_layout(self, objective: Objective) -> None:
         layout = self.model.layout

@@ -20,7 +20,7 @@ from t5x_lite.models.settings import ModelSettings
 from t5x_lite.models.settings.lean import MERGEABLE_KEYS
 from t5x_lite.objectives import DEFAULT_OBJECTIVES, OBJECTIVES
 from t5x_lite.objectives.base import Objective
-from t5x_lite.objectives.taught import Taught, keys_of
+from t5x_lite.objectives.teachers.base import Taught, keys_of
 from t5x_lite.storage.paths import as_path
 from t5x_lite.training.origins.inherited import FITTED_KEYS
 from t5x_lite.training.origins.outside_code import refuse_unasked
@@ -134,7 +134,7 @@ def _teacher(outer: Tree, earlier: Pretrained | None) -> Tree:
     except InputError as error:
         raise InputError(f"objective.teacher: {error}") from error
     if isinstance(model, RunModel):  # which may train on
-        name = f"{model.checkpoint.folder.parents[1].absolute()}@{model.step}"
+        name = f"{model.run.path.absolute()}@{model.step}"
     elif as_path(name).exists():
         name = str(as_path(name).absolute())
     return {

@@ -26,7 +26,7 @@ from t5x_lite.models.transformer import Transformer
 from t5x_lite.models.weights import Arrays, Networks
 from t5x_lite.objectives.base import Step, Term
 from t5x_lite.objectives.example import Batch, Shapes
-from t5x_lite.objectives.taught import PREFIX, Taught
+from t5x_lite.objectives.teachers.base import PREFIX, Taught
 
 logger = logging.getLogger(__name__)
 

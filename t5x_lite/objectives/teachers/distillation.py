@@ -18,15 +18,13 @@ from t5x_lite.models.layers import Hidden, Linear
 from t5x_lite.models.settings import ModelSettings
 from t5x_lite.objectives.base import Step, Term
 from t5x_lite.objectives.example import Batch, Shapes, model_inputs
-from t5x_lite.objectives.taught import PREFIX, Taught
+from t5x_lite.objectives.teachers.base import PREFIX, Taught
 
 _PROJECTION = f"{TEACHER}_projection"
 
 
 @dataclass(frozen=True, kw_only=True)
 class Distillation(Taught):
-    teacher_is_differentiated = False  # so `plan` counts none of its activations
-
     temperature: float = key(2.0, "Both models' logits are divided by this before they are compared.", gt=0)
     soft_weight: float = key(1.0, "Coefficient of the divergence from the teacher's distribution.", ge=0)
     task_weight: float = key(1.0, "Coefficient of the task's own loss.", ge=0)
@@ -67,6 +65,9 @@ class Distillation(Taught):
                 model, (model.d_model, teacher.d_model), ("embed", None), bias=False
             )
         return networks | {PREFIX + name: each for name, each in self.teacher_task.networks(teacher).items()}
+
+    def is_differentiated(self, network: str) -> bool:
+        return not network.startswith(PREFIX)
 
     def terms(self) -> dict[str, float]:
         own = self.unwrapped().terms()

@@ -1,0 +1,1 @@
+"""Objectives that wrap another, and train a student beside a frozen MODEL."""

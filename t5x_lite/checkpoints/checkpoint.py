@@ -139,11 +139,3 @@ def manifest_checksum(manifest: Mapping[str, Any]) -> int:
     It is checked before the format, whose digit may flip too, so every later format must compute it this way.
     """
     return zlib.crc32(json.dumps(manifest, sort_keys=True).encode())
-
-
-def __getattr__(name: str) -> Any:  # until every user imports it from checkpoints.saver
-    if name != "Saver":
-        raise AttributeError(name)
-    from t5x_lite.checkpoints.saver import Saver
-
-    return Saver

@@ -19,9 +19,8 @@ def _checksum_all(arrays: dict[str, jax.Array]) -> dict[str, jax.Array]:
 
 def _checksum(array: jax.Array) -> jax.Array:
     """The sum, modulo 2³², of each element's scrambled bits times an odd number that marks its place."""
-    bits = jax.lax.bitcast_convert_type(array, jnp.dtype(f"uint{8 * array.dtype.itemsize}")).astype(
-        jnp.uint32
-    )
+    unsigned = jnp.dtype(f"uint{8 * array.dtype.itemsize}")
+    bits = jax.lax.bitcast_convert_type(array, unsigned).astype(jnp.uint32)
     place = jnp.uint32(0)
     for axis, size in enumerate(array.shape):
         place = place * np.uint32(size) + jax.lax.broadcasted_iota(jnp.uint32, array.shape, axis)

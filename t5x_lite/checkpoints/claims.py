@@ -1,4 +1,4 @@
-"""Keeps a second trainer out of a run directory: with a lock on a disk, and with a lease in a bucket."""
+"""Keeps a second process out of a run's or a sweep's directory: with a lock on a disk, and with a lease in a bucket."""
 
 import contextlib
 import re
@@ -22,6 +22,8 @@ def locked(folder: Path, record: Path) -> Iterator[None]:
         lock.acquire()
     except filelock.Timeout:
         raise _taken(folder) from None
+    except FileExistsError:
+        raise InputError(f"Cannot use {folder} as --workdir: it is a file.") from None
     except OSError as error:
         raise InputError(f"Cannot use {folder} as --workdir: {error.strerror}.") from error
     try:

@@ -75,10 +75,9 @@ def joined(arguments: argparse.Namespace) -> Iterator[bool]:
     except BaseException as error:
         watchdog.dismiss()
         cause: Exception | None = watchdog.found
+        # If another host failed first, this error only follows from that.
         with contextlib.suppress(RuntimeError):
-            cause = (
-                cause or hosts.failure()
-            )  # if another host failed first, this error only follows from that
+            cause = cause or hosts.failure()
         if cause is None:
             cause = _explained(error)
             with contextlib.suppress(RuntimeError):

@@ -4,13 +4,16 @@ import argparse
 import importlib
 import io
 import os
+import re
 import signal
 import sys
 from collections.abc import Sequence
+from pathlib import Path
 
 from t5x_lite import __version__
 from t5x_lite.cli.options import split_overrides
 from t5x_lite.errors import InputError, RunError
+from t5x_lite.wording import listed
 
 COMMANDS = (
     "train",
@@ -50,19 +53,32 @@ def build_parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _not_understood(words: Sequence[str], arguments: argparse.Namespace) -> str:
+    """argparse would show the usage of `t5x-lite` itself, which says nothing of the command's flags."""
+    command, flag = arguments.command, words[0].partition("=")[0]
+    mend = f"`t5x-lite {command} --help` lists what it takes."
+    if "config" in arguments and re.fullmatch(r"--(\w+(\.\w+)+|seed|init_from|fork_from)", flag):
+        mend = f"A config key is set with --config.{flag.removeprefix('--')}=VALUE."
+    elif not flag.startswith("-") and any(Path(word).exists() for word in words):
+        mend = f"If the shell expanded a pattern or split a name, put that in quotes. {mend}"
+    return f"{command} does not understand {listed(words)}. {mend}"
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):  # users' text may not fit the locale's encoding
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
         words, overrides = split_overrides(sys.argv[1:] if argv is None else argv)
-        arguments = build_parser().parse_args(words)
+        arguments, unknown = build_parser().parse_known_args(words)
+        if unknown:
+            raise InputError(_not_understood(unknown, arguments))
         if overrides and "config" not in arguments:
             raise InputError(f"{arguments.command} takes no --config.KEY overrides.")
         arguments.overrides = overrides
 
         from t5x_lite.cli.terminal import logging_to_stderr
 
-        with logging_to_stderr():
+        with logging_to_stderr(names_kernels=arguments.command in ("train", "bench")):
             return arguments.run(arguments) or 0
     except (InputError, RunError) as error:
         print(f"error: {error}", file=sys.stderr)

@@ -30,7 +30,7 @@ def _report_unraisable(event: "sys.UnraisableHookArgs") -> None:
 
 
 @contextlib.contextmanager
-def logging_to_stderr() -> Iterator[None]:
+def logging_to_stderr(*, names_kernels: bool = True) -> Iterator[None]:
     """Shows our own log, and keeps the libraries' chatter out of it."""
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
     for library in ("absl", "asyncio"):  # Orbax logs through both, and raises whatever matters
@@ -38,7 +38,9 @@ def logging_to_stderr() -> Iterator[None]:
     if sys.unraisablehook is sys.__unraisablehook__:
         sys.unraisablehook = _report_unraisable
     logger, handler = logging.getLogger("t5x_lite"), _Handler()
+    kernels = logger.getChild("kernels")
     logger.setLevel(logging.INFO)
+    kernels.setLevel(logging.NOTSET if names_kernels else logging.WARNING)
     logger.addHandler(handler)
     logger.propagate = False
     try:
@@ -46,6 +48,7 @@ def logging_to_stderr() -> Iterator[None]:
     finally:
         logger.removeHandler(handler)
         logger.setLevel(logging.NOTSET)
+        kernels.setLevel(logging.NOTSET)
         logger.propagate = True
 
 
@@ -66,15 +69,26 @@ class Display(contextlib.AbstractContextManager["Display"]):
         self._task: TaskID | None = None
         self._last_step = 0
         self._last_line = time.monotonic()
+        self._label, self._percent_shown = "", 0
 
     def __exit__(self, *_: object) -> None:
         if self._task is not None:
             self._bars.stop()
 
     def preparing(self, label: str, done: int, total: int) -> None:
-        # A line at 0% says nothing, and may be the only one.
-        if 100 * done >= max(total, 1) or console.is_interactive:
-            self._show(f"{label}: {done / max(total, 1):.0%}", done, total)
+        percent = 100 * done // max(total, 1)
+        text = f"{label}: {percent}%"
+        if console.is_interactive:
+            self._show(text, done, total)
+        elif label != self._label:  # a job's time counts from here, so that a short one prints nothing
+            self._label, self._percent_shown, self._last_line = label, 0, time.monotonic()
+        elif done >= total:
+            if self._percent_shown:  # or the log would seem to stop part of the way
+                console.print(text)
+            self._label = ""
+        elif percent > self._percent_shown and self._is_line_due():
+            self._percent_shown = percent
+            console.print(text)
 
     def started(self, step: int, last_step: int) -> None:
         self._last_step, self._last_line = last_step, -_SECONDS_BETWEEN_LINES
@@ -98,10 +112,14 @@ class Display(contextlib.AbstractContextManager["Display"]):
         speed = f"{row['tokens_per_second']:,.0f} tokens/s  MFU {row['mfu']:.0%}"
         self._show(f"{place}  loss {row['loss']:.3f}  {speed}  {left} left", step, self._last_step)
 
+    def _is_line_due(self) -> bool:
+        if is_due := time.monotonic() - self._last_line >= _SECONDS_BETWEEN_LINES:
+            self._last_line = time.monotonic()
+        return is_due
+
     def _show(self, text: str, done: int, total: int) -> None:
         if not console.is_interactive:
-            if time.monotonic() - self._last_line >= _SECONDS_BETWEEN_LINES:
-                self._last_line = time.monotonic()
+            if self._is_line_due():
                 console.print(text)
             return
         if self._task is None:

@@ -9,6 +9,7 @@ from t5x_lite.cli import options
 from t5x_lite.cli.hosts import add_hosts, joined
 from t5x_lite.errors import InputError
 from t5x_lite.training.host_memory import keep_freed_memory
+from t5x_lite.wording import counted
 
 if TYPE_CHECKING:
     from t5x_lite.training.experiment import Experiment
@@ -52,7 +53,9 @@ def _train(experiment: "Experiment", arguments: argparse.Namespace) -> "Outcome"
 
 def _say_finished(outcome: "Outcome", experiment: "Experiment", arguments: argparse.Namespace) -> None:
     if skipped := outcome.metrics.get("skipped_steps"):
-        logger.warning(f"{skipped:,} step(s) changed nothing, since their loss or gradient was not finite.")
+        logger.warning(
+            f"{counted(int(skipped), 'step')} changed nothing, since the loss or gradient was not finite."
+        )
     loss, workdir = outcome.metrics.get("eval_loss"), shlex.quote(arguments.workdir)
     score = "" if loss is None else f" with a held-out loss of {loss:.3f}"
     if "eval_score" in outcome.metrics:

@@ -11,7 +11,6 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar
 
 import jax
-from jax._src.distributed import global_state  # its key-value store has no public name
 
 from t5x_lite.errors import InputError, RunError
 
@@ -22,11 +21,11 @@ _MOST_DIFFERENCES = 10
 
 
 def count() -> int:
-    return 1 if global_state.client is None else jax.process_count()
+    return jax.process_count() if jax.distributed.is_initialized() else 1
 
 
 def rank() -> int:
-    return 0 if global_state.client is None else jax.process_index()
+    return jax.process_index() if jax.distributed.is_initialized() else 0
 
 
 def is_first() -> bool:
@@ -46,7 +45,7 @@ def gather(value: Value) -> list[Value]:
         if error := failure():
             raise error
     if number:  # every host has moved on from that round
-        _client().key_value_delete(f"t5x_lite/round/{number - 1}/{rank()}")
+        _connection().client.key_value_delete(f"t5x_lite/round/{number - 1}/{rank()}")
     return values
 
 
@@ -76,7 +75,7 @@ def require_same(what: str, values: Mapping[str, Any], mend: str) -> None:
 
 def report_failure(error: Exception) -> None:
     """For the other hosts to end with. Any thread may call it."""
-    process = global_state.process_id  # unlike the rank, known even if no device could be opened
+    process = _connection().process_id  # unlike the rank, known even if no device could be opened
     _post("failure", process, [isinstance(error, InputError), f"On {_name(process)}: {error}"])
 
 
@@ -88,11 +87,11 @@ def failure() -> InputError | RunError | None:
 
 def leave(patience: float) -> None:
     """After a failure. The coordinator stays until the others have read the cause, since they end with it."""
-    _post("left", global_state.process_id, None)
-    if global_state.service is not None:
+    _post("left", _connection().process_id, None)
+    if _connection().service is not None:
         deadline = time.monotonic() + patience
         for _ in _waits():
-            if len(_posted("left")) == global_state.num_processes or time.monotonic() > deadline:
+            if len(_posted("left")) == _connection().num_processes or time.monotonic() > deadline:
                 break
         time.sleep(0.5)
 
@@ -101,16 +100,19 @@ def _name(number: int) -> str:
     return f"host {number} ({socket.gethostname()})"
 
 
-def _client() -> Any:
-    return global_state.client
+def _connection() -> Any:
+    """JAX's key-value store has no public name. Imported here, its moving could not break a run on one host."""
+    from jax._src.distributed import global_state
+
+    return global_state
 
 
 def _post(topic: str, number: int, value: Any) -> None:
-    _client().key_value_set(f"t5x_lite/{topic}/{number}", json.dumps(value), allow_overwrite=True)
+    _connection().client.key_value_set(f"t5x_lite/{topic}/{number}", json.dumps(value), allow_overwrite=True)
 
 
 def _posted(topic: str) -> list[Any]:
-    entries = _client().key_value_dir_get(f"t5x_lite/{topic}/")
+    entries = _connection().client.key_value_dir_get(f"t5x_lite/{topic}/")
     entries.sort(key=lambda entry: int(entry[0].rpartition("/")[2]))
     return [json.loads(text) for _, text in entries]
 

@@ -12,6 +12,7 @@ from t5x_lite.config.keys import key
 from t5x_lite.errors import InputError
 from t5x_lite.parallel import hosts
 from t5x_lite.parallel.slices import across_slices, count_slices
+from t5x_lite.wording import counted
 
 
 @dataclass(frozen=True)
@@ -45,8 +46,9 @@ class MeshSettings:
         if fixed > device_count or (-1 in sizes.values() and device_count % fixed):
             asked = " × ".join(f"mesh.{axis}={size}" for axis, size in sizes.items() if size > 1)
             raise InputError(
-                f"{asked} does not fit the {device_count} device(s) here. The product must be one of: "
-                f"{', '.join(map(str, divisors(device_count)))}. JAX_NUM_CPU_DEVICES=N simulates N devices on a CPU."
+                f"{asked} does not fit the {counted(device_count, 'device')} here. The product must be "
+                f"{'one of ' * (device_count > 1)}{', '.join(map(str, divisors(device_count)))}. "
+                "JAX_NUM_CPU_DEVICES=N simulates N devices on a CPU."
             )
         return {axis: device_count // fixed if size == -1 else size for axis, size in sizes.items()}
 

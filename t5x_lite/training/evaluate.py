@@ -7,7 +7,6 @@ import shlex
 from dataclasses import replace
 
 from t5x_lite.checkpoints.checkpoint import Progress
-from t5x_lite.checkpoints.run_directory import RunDirectory
 from t5x_lite.errors import InputError
 from t5x_lite.hub.pretrained import Pretrained
 from t5x_lite.hub.run_model import RunModel
@@ -81,7 +80,7 @@ def _warn_of_other_text(model: RunModel, experiment: Experiment, data: RunData) 
     """Unless the user asked for other text, they take the score to be on the run's own held-out text."""
     if stored_config(experiment)["data"]["eval"] not in (None, model.config["data"]["eval"]):
         return
-    stored = RunDirectory(model.checkpoint.folder.parents[1]).read_record().fingerprints
+    stored = model.run.read_record().fingerprints
     if stored.get("held_out") not in (None, data.fingerprints["held_out"]):
         logger.warning(
             f"This is not the held-out text of {model.reference}: the data, its split or the tokenizer has "

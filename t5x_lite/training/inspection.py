@@ -79,7 +79,8 @@ def _labels(example: Example, experiment: Experiment) -> dict[str, str]:
     """A classifier's, by name, and without the row's empty places."""
     if "label_weights" not in example:
         return {}
-    labels, names = example["labels"][example["label_weights"] > 0], getattr(experiment.task, "labels", None)
+    labels = example["labels"][example["label_weights"] > 0]
+    names = experiment.task.label_names if experiment.task else None
     return {"labels": ", ".join(names[label] if names else f"{label:g}" for label in labels.tolist())}
 
 

@@ -35,7 +35,7 @@ logger = logging.getLogger(__name__)
 _WEIGHTS_SHARE = 0.4
 
 
-def load_model(
+def load_for_inference(
     reference: str | Pretrained, configs: Sequence[str] = (), overrides: Mapping[str, Any] | None = None
 ) -> tuple[LoadedModel, Experiment]:
     """The user's `configs` and `overrides` go over the model's own config."""
@@ -65,6 +65,9 @@ def load_model(
         search_defaults=published.get("options", {}),
     )
     return model, program.experiment
+
+
+load_model = load_for_inference  # until nothing uses this name
 
 
 def mesh_to_hold(size: int, model: ModelSettings, devices: int, device_bytes: int) -> MeshSettings:

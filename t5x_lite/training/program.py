@@ -1,5 +1,6 @@
 """An experiment made concrete for a vocabulary and a mesh: its networks, state and compiled steps."""
 
+import functools
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -39,6 +40,11 @@ class Program:
         self._rows = NamedSharding(mesh, PartitionSpec(RULES["batch"]))
         self._replicated = NamedSharding(mesh, PartitionSpec())
 
+    @functools.cached_property
+    def own_networks(self) -> Networks:
+        """Without those of a wrapping objective, such as a teacher."""
+        return Networks(self.experiment.objective.unwrapped().networks(self.model))
+
     @property
     def flops_per_step(self) -> float:
         forward = self.experiment.objective.flops(self.model, self.shapes)
@@ -59,9 +65,10 @@ class Program:
             self.steps.train, (self.state.abstract, batch), out_shardings=outputs, donate_argnums=0
         )
 
-    def lower_eval_step(self, shapes: Shapes, batch_size: int) -> jax.stages.Lowered:
+    def lower_eval_step(self, shapes: Shapes, batch_size: int, *, with_outputs: bool) -> jax.stages.Lowered:
         arguments = self.state.abstract.weights, self._abstract_batch(shapes, batch_size)
-        return self._lower(self.steps.evaluate, arguments, out_shardings=self._replicated)
+        step = functools.partial(self.steps.evaluate, with_outputs=with_outputs)
+        return self._lower(step, arguments, out_shardings=self._replicated)
 
     def _lower(
         self, function: Callable[..., Any], arguments: tuple[Any, ...], **options: Any
@@ -95,7 +102,7 @@ def setup_for(experiment: Experiment, vocabulary: Vocabulary) -> Setup:
             f"At data.length={experiment.data.length}, the objective needs the tokenizer to have "
             f"{' and '.join(lacking)}. Add them with {' '.join(lacking.values())}"
         )
-    return Setup(experiment.objective.reader(experiment.model), vocabulary, experiment.data.length)
+    return experiment.setup(vocabulary)
 
 
 def for_platform(model: ModelSettings, platform: str) -> ModelSettings:

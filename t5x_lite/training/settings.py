@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from t5x_lite.config.keys import key
 from t5x_lite.errors import InputError
 from t5x_lite.parallel.mesh import divisors
+from t5x_lite.wording import counted
 
 
 @dataclass(frozen=True)
@@ -61,10 +62,12 @@ class TrainSettings:
         if self.batch_size % unit:
             below = self.batch_size // unit * unit
             nearest = " or ".join(str(size) for size in (below, below + unit) if size)
+            fewer = max(count for count in divisors(self.batch_size // self.microbatches) if count < ways)
+            pieces = f" and {self.microbatches} microbatches" if self.microbatches > 1 else ""
             raise InputError(
-                f"train.batch_size={self.batch_size} cannot be split over {ways} devices (mesh.data × mesh.fsdp) "
-                f"and {self.microbatches} microbatch(es). Use a multiple of {unit}, such as {nearest}, "
-                "or fewer devices with mesh.data."
+                f"train.batch_size={self.batch_size} cannot be split over {ways} devices (mesh.data × mesh.fsdp)"
+                f"{pieces}. Use a multiple of {unit}, such as {nearest}. To keep it, as a resume must, set "
+                f"mesh.data and mesh.fsdp to take {counted(fewer, 'device')}."
             )
 
 

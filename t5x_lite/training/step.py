@@ -9,7 +9,6 @@ import optax
 from t5x_lite.models.weights import Arrays, Networks
 from t5x_lite.objectives.base import Objective, Step
 from t5x_lite.objectives.example import Batch
-from t5x_lite.objectives.tasks.base import Task
 from t5x_lite.parallel.sharding import constrain
 from t5x_lite.training.optimizers.base import Optimizer
 from t5x_lite.training.optimizers.update import updated
@@ -73,14 +72,13 @@ class Steps:
         zeros = jax.tree.map(jnp.zeros_like, (state.trained, scales))
         return jax.lax.scan(lambda sums, rows: (optax.tree.add(sums, of_rows(rows)), None), zeros, pieces)[0]
 
-    def evaluate(self, weights: Arrays, batch: Batch) -> Arrays:
-        """Each term's weighted sum of losses, without dropout, and of a task its `<term>_outputs` too."""
+    def evaluate(self, weights: Arrays, batch: Batch, *, with_outputs: bool) -> Arrays:
+        """Each term's weighted sum of losses, without dropout, and if asked its `<term>_outputs` too."""
         step = Step(jnp.asarray(self.last_step), batch["seed"], training=False, last=self.last_step)
-        objective = self.objective.unwrapped()
-        terms = objective.loss(self.networks.bind(weights), batch, step)
+        terms = self.objective.unwrapped().loss(self.networks.bind(weights), batch, step)
         results = {name: _weighted(term.losses, batch, name) for name, term in terms.items()}
         for name, term in terms.items():
-            if isinstance(objective, Task) and isinstance(term.outputs, jax.Array):
+            if with_outputs and isinstance(term.outputs, jax.Array):
                 results[f"{name}_outputs"] = term.outputs
         return results
 

@@ -18,6 +18,7 @@ from t5x_lite.parallel.mesh import batch_ways
 from t5x_lite.training.agreement import require_same_config, require_shared
 from t5x_lite.training.compiler import explained_failures, use_compile_cache
 from t5x_lite.training.experiment import Experiment
+from t5x_lite.training.memory import check_state_fits, check_step_fits
 from t5x_lite.training.origins.start import Start
 from t5x_lite.training.program import Program
 from t5x_lite.training.running.loop import Loop
@@ -25,13 +26,18 @@ from t5x_lite.training.running.profiling import Profiler
 from t5x_lite.training.running.rollbacks import Rollbacks, Skip, set_aside_spiked
 from t5x_lite.training.running.spikes import LastingSpike
 from t5x_lite.training.running.stopping import Stopper
-from t5x_lite.training.running.trackers import Listener, Silence, Trackers, check_trackers
+from t5x_lite.training.running.trackers import Listener, Silence, Trackers
+from t5x_lite.training.running.wandb_log import check_wandb
 from t5x_lite.training.scoring.best import BestTracker
 from t5x_lite.training.scoring.evaluation import Evaluator
 from t5x_lite.training.state import TrainState
 from t5x_lite.training.summary import announce
 
 logger = logging.getLogger(__name__)
+
+_TO_USE_LESS = (
+    "Raise train.microbatches or set model.remat=full, which change no result, or lower train.batch_size"
+)
 
 
 @dataclass(frozen=True)
@@ -49,7 +55,7 @@ def train(experiment: Experiment, workdir: str | Path, listener: Listener | None
     run, stopper = RunDirectory(workdir), Stopper(experiment.train.max_hours)
     require_same_config(experiment, workdir=str(run.path.absolute()))
     mesh = _checked_mesh(experiment)
-    check_trackers(experiment.train)
+    check_wandb(experiment.train.wandb)
     use_compile_cache()
     listener = listener if listener and hosts.is_first() else Silence()
     with run.claim() if hosts.is_first() else nullcontext(), explained_failures():
@@ -58,10 +64,9 @@ def train(experiment: Experiment, workdir: str | Path, listener: Listener | None
         progress = trainer.train()
     best_step = progress.best["step"] if progress.best else None
     metrics = hosts.on_first(lambda: _latest_metrics(read_rows(run.metrics_file), best_step))
-    stopped_early = trainer.has_finished(progress) and progress.step < trainer.program.last_step
-    return Outcome(
-        progress.step, trainer.has_finished(progress), stopper.signal, metrics, best_step, stopped_early
-    )
+    finished = trainer.has_finished(progress)
+    stopped_early = finished and progress.step < trainer.program.last_step
+    return Outcome(progress.step, finished, stopper.signal, metrics, best_step, stopped_early)
 
 
 def _latest_metrics(rows: Sequence[Row], best_step: int | None) -> Row:
@@ -88,31 +93,23 @@ class _Trainer:
         self.program = Program(
             experiment, data.tokenizer.vocabulary, mesh, experiment.last_step(start.progress)
         )
-        # A resume may change these keys, and with them what a score means.
-        scoring = [getattr(experiment.task, name, None) for name in ("metrics", "beams", "answer_length")]
-        self._best = BestTracker(experiment.eval, f"{data.fingerprints['held_out']}/{scoring}")
+        self._best = BestTracker(experiment.eval, data.fingerprints["held_out"], experiment.task)
         announce(self.program, data, start.progress)
 
     def train(self) -> Progress:
         """How far it came. A rollback is a resume, from before the spike."""
         run, start, program, data = self._run, self._start, self.program, self._data
+        check_state_fits(program.state.abstract, program.mesh)
         state = start.state(program, data.tokenizer)
         if self.has_finished(progress := self._progress_of(start)):
             return replace(progress, best=start.progress.best)  # nothing is saved, so the run opens as before
-        if (
-            (earlier := start.progress.best)
-            and not progress.best
-            and earlier["step"] in hosts.on_first(run.steps)
-        ):
-            logger.warning(
-                f"The scores to come do not compare with that of the best step so far, {earlier['step']:,}, so "
-                "its checkpoint is no longer kept. To save it, stop now and export it."
-            )
+        self._warn_of_lost_best(start.progress, progress)
         logger.info(f"Continuing from step {progress.step:,}. Compiling." if progress.step else "Compiling.")
         evaluator = data.evaluator(program)
         if self._experiment.eval.best:
             self._best.check(evaluator(state.weights, trial=True))
         compiled = program.lower_train_step().compile()
+        check_step_fits(compiled, program.mesh, _TO_USE_LESS)
         hosts.on_first(lambda: start.write_record(run, program, data))
         require_shared(run)
         rollbacks = Rollbacks(run, self._experiment, data.batches)
@@ -131,6 +128,13 @@ class _Trainer:
     def _progress_of(self, start: Start) -> Progress:
         best = self._best.carried_over(start.progress.best, hosts.on_first(self._run.steps))
         return replace(start.progress, best=best)
+
+    def _warn_of_lost_best(self, stored: Progress, now: Progress) -> None:
+        if stored.best and not now.best and stored.best["step"] in hosts.on_first(self._run.steps):
+            logger.warning(
+                f"The scores to come do not compare with that of the best step so far, {stored.best['step']:,}, "
+                "so its checkpoint is no longer kept. To save it, stop now and export it."
+            )
 
     def _with_its_fork_step(self) -> Experiment:
         """A source that was named without a step may have trained on since the fork."""

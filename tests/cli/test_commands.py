@@ -62,6 +62,11 @@ def test_train_opens_with_a_summary_and_closes_with_what_to_do_next(capsys, text
     assert any((workdir / "tensorboard").rglob("*.xplane.pb"))
 
 
+def test_a_file_is_no_workdir(capsys, text_file):
+    assert main(["train", "--config", "t5:tiny", "--workdir", str(text_file)]) == 2
+    assert "as --workdir: it is a file" in capsys.readouterr().err
+
+
 def test_evaluate_works_from_another_folder(capsys, finished_run, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     result = json.loads(output(capsys, "evaluate", finished_run, "--json", "--config.mesh.data", "1"))
@@ -127,6 +132,10 @@ def test_every_shipped_config_resolves(name):
         ("--config t5:tiny --config.fork_from=nowhere@3", "nowhere is not a run directory"),
         ("--config t5:tiny --config.train.profile_steps=5,2", "a first and a last step"),
         ("--config t5:tiny --config.seed", "--config.seed needs a value"),
+        ("--config t5:tiny --data.train=books/", "A config key is set with --config.data.train=VALUE"),
+        ("--config t5:tiny --epochs 3", "does not understand --epochs, 3. `t5x-lite train --help`"),
+        ("--config t5:tiny --config.data.train . ..", "If the shell expanded a pattern"),
+        ("--config t5:tiny --config.train.batch_size=6 --config.train.microbatches=2", "to take 3 devices"),
         ("", "Give a config"),
     ],
 )

@@ -59,10 +59,10 @@ def with_labels_of(
     records: Sequence[Record], task: Task[Any], model: ModelSettings, suggested: Mapping[str, Any]
 ) -> Task[Any]:
     """Labels that a MODEL `suggested` stay, in its head's order, only if the records have the same ones."""
-    old = getattr(task, "labels", None) or ()
+    old = task.label_names or ()
     unset: dict[str, Any] = {"labels": None} if old and list(old) == suggested.get("labels") else {}
     fresh = replace(task, **unset).fitted_to(records, model)
-    new = getattr(fresh, "labels", None) or ()
+    new = fresh.label_names or ()
     are_named = {name.casefold() for name in new} <= {name.casefold() for name in old}
     are_numbered = new == tuple(map(str, range(len(old))))
     if all(name.lstrip("+-").isdecimal() for name in old):  # 0 and 1 of five are not the 0 and 1 of two

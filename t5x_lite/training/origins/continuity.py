@@ -75,12 +75,14 @@ def check_fork(source: RunDirectory, experiment: Experiment, progress: Progress)
     if differences := _differences(old, new, fixed):
         raise InputError(
             f"A fork keeps the architecture, tokenizer and optimizer of {source.path}, but:"
-            f"{_listed(differences)}\nTo start from its weights alone, use init_from."
+            f"{_indented(differences)}\nTo start from its weights alone, use init_from."
         )
     if not experiment.train.epochs:
         check_fork_length(experiment, progress)
     changes = _differences(old, new, new)
-    logger.info(f"Forking {source.path} at step {progress.step:,}{':' if changes else '.'}{_listed(changes)}")
+    logger.info(
+        f"Forking {source.path} at step {progress.step:,}{':' if changes else '.'}{_indented(changes)}"
+    )
 
 
 def check_fork_length(experiment: Experiment, progress: Progress) -> None:
@@ -96,7 +98,7 @@ def warn_of_another_architecture(model: Pretrained, experiment: Experiment) -> N
     old, new = brought_by(model)["model"], architecture(experiment.model)
     if differences := _differences(old, new, ARCHITECTURE_KEYS - set(FITTED_KEYS)):
         lines = [f"model.{line}" for line in differences]
-        logger.warning(f"The weights of {model.reference} were trained in another network:{_listed(lines)}")
+        logger.warning(f"The weights of {model.reference} were trained in another network:{_indented(lines)}")
 
 
 def _differences(old: Tree, new: Tree, names: Iterable[str]) -> list[str]:
@@ -107,14 +109,14 @@ def _differences(old: Tree, new: Tree, names: Iterable[str]) -> list[str]:
     ]
 
 
-def _listed(lines: list[str]) -> str:
+def _indented(lines: list[str]) -> str:
     return "".join(f"\n  {line}" for line in lines)
 
 
 def _refusal(run: RunDirectory, how: str, differences: list[str]) -> InputError:
     latest = shlex.quote(f"{run.path}@{run.steps()[-1]}")
     return InputError(
-        f"{run.path} cannot be resumed {how}:{_listed(differences)}\n"
+        f"{run.path} cannot be resumed {how}:{_indented(differences)}\n"
         f"To carry on from its checkpoint with the change, give a new --workdir and "
         f"--config.fork_from={latest}. To start afresh, give a new --workdir alone."
     )

@@ -12,7 +12,7 @@ from t5x_lite.hub.opening import open_model
 from t5x_lite.hub.pretrained import Pretrained
 from t5x_lite.hub.task_heads import without_other_head
 from t5x_lite.hub.warm_start import load_weights
-from t5x_lite.models.weights import Arrays, Networks, initialize
+from t5x_lite.models.weights import Arrays, initialize
 from t5x_lite.parallel import hosts
 from t5x_lite.training.agreement import open_together
 from t5x_lite.training.experiment import Experiment
@@ -143,7 +143,7 @@ class Start:
 def pretrained_weights(model: Pretrained, program: Program) -> Arrays:
     """Those of networks that only serve training, such as a teacher, are not looked for in the MODEL."""
     experiment, tokens, weights = program.experiment, program.setup.vocabulary.size, program.networks.weights
-    own = Networks(experiment.objective.unwrapped().networks(program.model)).weights
+    own = program.own_networks.weights
     sought = {name: weight for name, weight in weights.items() if name in own}
     loaded = load_weights(model, sought, program.mesh, seed=experiment.seed, tokens=tokens)
     warn_of_another_architecture(model, experiment)

@@ -53,9 +53,9 @@ class Loop:
     def run(self, step: jax.stages.Compiled, batches: Batches, stopper: Stopper, profiler: Profiler) -> None:
         """Until the last step, or a stop. Either way it ends with a save."""
         with contextlib.closing(self._feed(batches)) as feed, profiler:
-            while self.progress.step < self.program.last_step and not self.best.has_stalled(
-                self.progress.best
-            ):
+            for _ in range(self.progress.step, self.program.last_step):
+                if self.best.has_stalled(self.progress.best):
+                    break
                 asked = time.monotonic()
                 with self._saving_on_failure():
                     batch = next(feed)

@@ -23,6 +23,7 @@ from t5x_lite.training.experiment import Experiment
 from t5x_lite.training.feed.batches import Batches
 from t5x_lite.training.running.recorder import DivergedError
 from t5x_lite.training.running.spikes import LastingSpike
+from t5x_lite.wording import listed
 
 logger = logging.getLogger(__name__)
 
@@ -118,9 +119,7 @@ class Rollbacks:
 
 
 def _some_of(documents: Documents) -> str:
-    names = [f"{file}:{line}" for file, lines in documents.items() for line in lines]
-    others = len(names) - _DOCUMENTS_SHOWN
-    return ", ".join(names[:_DOCUMENTS_SHOWN]) + (f" and {others:,} more" if others > 0 else "")
+    return listed((f"{file}:{line}" for file, lines in documents.items() for line in lines), _DOCUMENTS_SHOWN)
 
 
 def _count(value: object) -> int:

@@ -10,8 +10,7 @@ from t5x_lite.checkpoints.metrics_log import MetricsLog, Row
 from t5x_lite.checkpoints.run_directory import RunDirectory
 from t5x_lite.errors import RunError
 from t5x_lite.storage.writing import local_folder
-from t5x_lite.training.running.wandb_log import WandbLog, check_wandb
-from t5x_lite.training.settings import TrainSettings
+from t5x_lite.training.running.wandb_log import WandbLog
 
 
 class Listener(Protocol):
@@ -38,12 +37,6 @@ class Silence:
 
     def write(self, row: Row) -> None:
         pass
-
-
-def check_trackers(settings: TrainSettings) -> None:
-    """For before any data is prepared."""
-    if settings.wandb is not None:
-        check_wandb(settings.wandb)
 
 
 class Trackers:

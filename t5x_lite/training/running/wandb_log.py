@@ -11,14 +11,17 @@ from typing import Any
 from t5x_lite.checkpoints.run_directory import RunDirectory
 from t5x_lite.config.cache import cache_folder
 from t5x_lite.errors import InputError
-from t5x_lite.storage.manifests import read_manifest, write_json
+from t5x_lite.storage.manifests import check_format, read_manifest, write_json
 
 logger = logging.getLogger(__name__)
 
 FORMAT = 1
 
 
-def check_wandb(project: str) -> None:
+def check_wandb(project: str | None) -> None:
+    """For before any data is prepared."""
+    if project is None:
+        return
     if project.count("/") > 1 or not all(name.strip() for name in project.split("/")):
         raise InputError(f"train.wandb cannot be {project!r}. It should be PROJECT or TEAM/PROJECT.")
     if importlib.util.find_spec("wandb") is None:
@@ -69,6 +72,7 @@ class WandbLog:
 def _run_id(run: RunDirectory, resumes: bool) -> str:
     file = run.path / "wandb.json"
     if resumes and (stored := read_manifest(file, "id")):
+        check_format(file, stored["format"], FORMAT)
         return str(stored["id"])
     write_json(file, {"format": FORMAT, "id": (new := secrets.token_hex(8))})
     return new

@@ -16,12 +16,15 @@ from t5x_lite.parallel import hosts
 from t5x_lite.parallel.mesh import batch_ways
 from t5x_lite.parallel.watchdog import note_progress
 from t5x_lite.training.feed.batches import HeldOutBatches, HostBatch
+from t5x_lite.training.memory import check_step_fits
 from t5x_lite.training.program import Program
 
 Sums = dict[str, float]
 
 
 class Evaluator(ABC):
+    reads_outputs = True  # each row's, beside the sums of the losses
+
     def __init__(self, program: Program, shapes: Shapes, examples: Mapping[str, int]) -> None:
         experiment, ways = program.experiment, batch_ways(program.mesh)
         self.program, self.shapes, self.examples = program, shapes, examples
@@ -38,7 +41,10 @@ class Evaluator(ABC):
 
     @functools.cached_property
     def step(self) -> jax.stages.Compiled:
-        return self.program.lower_eval_step(self.shapes, self.batch_size).compile()
+        lowered = self.program.lower_eval_step(self.shapes, self.batch_size, with_outputs=self.reads_outputs)
+        compiled = lowered.compile()
+        check_step_fits(compiled, self.program.mesh, f"Set eval.batch_size below {self.batch_size:,}")
+        return compiled
 
     def run(
         self, weights: Arrays, batches: Callable[[int, Sequence[int]], Iterable[HostBatch]]
@@ -49,9 +55,8 @@ class Evaluator(ABC):
         results: list[Arrays] = []
         for batch in batches(self.batch_size, own.rows.tolist()):
             results.append(self.step(weights, own.place(batch)))
-            results[-2:-1] = jax.device_get(
-                results[-2:-1]
-            )  # stay one batch ahead of the devices, and no more
+            # Stay one batch ahead of the devices, and no more.
+            results[-2:-1] = jax.device_get(results[-2:-1])
             note_progress()
             for term in self.terms:
                 sums[f"{term}_weights"] += float(batch[f"{term}_weights"][own.counted].sum())
@@ -90,6 +95,8 @@ class Evaluator(ABC):
 
 
 class TextEvaluator(Evaluator):
+    reads_outputs = False
+
     def __init__(self, program: Program, corpus: Corpus) -> None:
         self.corpus = corpus
         objective, most = program.experiment.objective.unwrapped(), program.experiment.eval.max_examples

@@ -68,7 +68,7 @@ def attend_to_blocks(
     blocks = jnp.broadcast_to(blocks, (batch, heads, *blocks.shape[2:]))
     head_seeds = fold(seeds[:, None], jnp.arange(heads)) if seeds is not None and dropout_rate > 0 else None
     kernel = partial(_on_one_device, _Options(scale, dropout_rate), size, devices.platform())
-    return on_each_share(kernel, query, key, value, bounds, (blocks, head_seeds))
+    return on_each_share(kernel, query, key, value, by_row=bounds, by_both=(blocks, head_seeds))
 
 
 def _on_one_device(
@@ -79,9 +79,10 @@ def _on_one_device(
     key: jax.Array,
     value: jax.Array,
     bounds: jax.Array,
-    by_head: tuple[jax.Array, jax.Array | None],
+    _: None,
+    by_both: tuple[jax.Array, jax.Array | None],
 ) -> jax.Array:
-    (batch, length, heads, dim), (blocks, head_seeds) = query.shape, by_head
+    (batch, length, heads, dim), (blocks, head_seeds) = query.shape, by_both
     per_row, listed = blocks.shape[2:]
     padded, count = per_row * size, batch * heads * per_row
 

@@ -1,12 +1,10 @@
 """The one way into attention."""
 
 import dataclasses
-import math
-from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.sharding import PartitionSpec as P
 from jaxtyping import Array, Float, Float32
 
 from t5x_lite.errors import InputError
@@ -14,6 +12,7 @@ from t5x_lite.kernels import devices
 from t5x_lite.kernels.attention import choice
 from t5x_lite.kernels.attention.case import Case
 from t5x_lite.kernels.attention.mask import Mask
+from t5x_lite.kernels.attention.shares import on_each_share
 from t5x_lite.kernels.dropout import Seeds, fold
 
 
@@ -47,32 +46,31 @@ def attend(
         bias = (bias if learned_bias else jax.lax.stop_gradient(bias)).astype(jnp.float32)
     head_seeds = fold(seeds[:, None], jnp.arange(heads)) if seeds is not None and dropout_rate > 0 else None
 
-    batch_axes, head_axes = devices.split_over("batch", batch), devices.split_over("heads", heads)
-    head_ways = devices.ways("heads") if head_axes else 1
-    if (copies := head_ways // math.gcd(key.shape[2], head_ways)) > 1:  # Each device needs whole key heads.
-        key, value = (jnp.repeat(x, copies, axis=2) for x in (key, value))
+    platform = devices.platform()
 
-    case = Case(
-        platform=devices.platform(),
-        dtype=query.dtype.name,
-        batch=batch // (devices.ways("batch") if batch_axes else 1),
-        heads=heads // head_ways,
-        key_heads=key.shape[2] // head_ways,
-        queries=queries,
-        keys=keys,
-        head_dim=dim,
-        scale=float(scale),
-        causal=mask.causal,
-        prefix=mask.prefix is not None,
-        window=mask.window,
-        segments="none" if mask.query_segments is None else "packed" if mask.packed else "lengths",
-        bias="none" if bias is None else "learned" if learned_bias else "fixed",
-        dropout_rate=0.0 if head_seeds is None else dropout_rate,
+    def on_one_device(query: jax.Array, key: jax.Array, *others: Any) -> jax.Array:
+        case = Case(
+            platform=platform,
+            dtype=query.dtype.name,
+            batch=len(query),
+            heads=query.shape[2],
+            key_heads=key.shape[2],
+            queries=queries,
+            keys=keys,
+            head_dim=dim,
+            scale=float(scale),
+            causal=mask.causal,
+            prefix=mask.prefix is not None,
+            window=mask.window,
+            segments="none" if mask.query_segments is None else "packed" if mask.packed else "lengths",
+            bias="none" if bias is None else "learned" if learned_bias else "fixed",
+            dropout_rate=0.0 if head_seeds is None else dropout_rate,
+        )
+        return choice.kernel(case, backend)(case, query, key, *others)
+
+    return on_each_share(
+        on_one_device, query, key, value, by_row=mask, by_head=bias, by_both=head_seeds, grouped=True
     )
-    by_head = P(batch_axes, None, head_axes)
-    in_specs = (by_head, by_head, by_head, P(batch_axes), P(head_axes), P(batch_axes, head_axes))
-    run = devices.on_each_device(partial(choice.kernel(case, backend), case), in_specs, by_head)
-    return run(query, key.astype(query.dtype), value.astype(query.dtype), mask, bias, head_seeds)
 
 
 def _check_shapes(query: jax.Array, key: jax.Array, value: jax.Array, bias: jax.Array | None) -> None:

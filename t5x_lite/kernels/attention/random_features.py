@@ -46,7 +46,9 @@ def attend_by_features(
     chunk = min(CHUNK.get(devices.platform(), CHUNK["gpu"]), query.shape[1])
     directions = _directions(query.shape[3], features)
 
-    def kernel(query: jax.Array, key: jax.Array, value: jax.Array, segments: jax.Array, _: None) -> jax.Array:
+    def kernel(
+        query: jax.Array, key: jax.Array, value: jax.Array, segments: jax.Array, *_: None
+    ) -> jax.Array:
         # With a column of ones, the sum of the values brings the softmax's denominator with it.
         counted = (
             jnp.concatenate([value, jnp.ones_like(value[..., :1])], -1) * (segments > 0)[..., None, None]
@@ -61,7 +63,7 @@ def attend_by_features(
         return jnp.where(real, sums[..., :-1] / jnp.where(real, sums[..., -1:], 1), 0).astype(value.dtype)
 
     segments = jnp.ones(query.shape[:2], jnp.int32) if mask.key_segments is None else mask.key_segments
-    return on_each_share(kernel, query, key, value, segments)
+    return on_each_share(kernel, query, key, value, by_row=segments)
 
 
 @functools.cache

@@ -38,10 +38,10 @@ def seconds(run: Callable[[], object]) -> float:
 
 def compare(name: str, tokens: int, turns: int, only_beams: bool) -> None:
     from t5x_lite.inference.generate import Generator
-    from t5x_lite.training.loading import load_model
+    from t5x_lite.training.loading import load_for_inference
     from tests.inference.peer import Peer
 
-    generator, peer = Generator(load_model(name)[0]), Peer(name)
+    generator, peer = Generator(load_for_inference(name)[0]), Peer(name)
     for count, beams in CASES[-1:] if only_beams else CASES:
         prompts = PROMPTS[name][:count]
 

@@ -109,7 +109,7 @@ def attention(name: str, texts: list[str]) -> str:
     inputs = transformers.AutoTokenizer.from_pretrained(name)(texts[0], return_tensors="pt")
     reference = transformers.AutoModel.from_pretrained(name, attn_implementation="eager")
     theirs = [layer[0].tolist() for layer in reference(**inputs, output_attentions=True).attentions]
-    ours = [each.weights for each in attention_maps(loading.load_model(name)[0], texts[0])]
+    ours = [each.weights for each in attention_maps(loading.load_for_inference(name)[0], texts[0])]
     return f"weights on {inputs.input_ids.shape[1]} tokens within {gap(ours, theirs)}"
 
 

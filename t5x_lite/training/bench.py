@@ -14,6 +14,7 @@ from t5x_lite.parallel.mesh import batch_ways
 from t5x_lite.training.compiler import explained_failures
 from t5x_lite.training.experiment import Experiment
 from t5x_lite.training.feed.batches import TrainingBatches
+from t5x_lite.training.memory import check_step_fits, peak_memory
 from t5x_lite.training.peak_rate import peak_flops
 from t5x_lite.training.program import Program
 
@@ -55,6 +56,7 @@ def bench(experiment: Experiment, steps: int) -> dict[str, Any]:
         started = time.perf_counter()
         compiled = program.lower_train_step().compile()
         compile_seconds = time.perf_counter() - started
+        check_step_fits(compiled, program.mesh, "Lower train.batch_size, or raise train.microbatches")
         timed = TimedStep(program, compiled)
         timed.seconds(2)
         rounds = min(steps, 5)
@@ -71,14 +73,3 @@ def bench(experiment: Experiment, steps: int) -> dict[str, Any]:
         "peak_flops": peak,
         "devices": f"{program.mesh.size} × {program.mesh.local_devices[0].device_kind}",
     }
-
-
-def peak_memory(compiled: jax.stages.Compiled) -> int:
-    """On each device, by the compiler's own plan: arguments, outputs and temporaries, less what is donated."""
-    plan: Any = compiled.memory_analysis()
-    return int(
-        plan.argument_size_in_bytes
-        + plan.output_size_in_bytes
-        + plan.temp_size_in_bytes
-        - plan.alias_size_in_bytes
-    )

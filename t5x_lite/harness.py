@@ -12,13 +12,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from t5x_lite.errors import InputError
-from t5x_lite.inference.framing import document_opening, encode_with_specials
-from t5x_lite.inference.generate import Generator, require_a_writer
-from t5x_lite.inference.scoring import Scorer
-from t5x_lite.inference.search import Search
-from t5x_lite.training.loading import load_model as load_for_inference
-
 try:
     from lm_eval.api.instance import Instance
     from lm_eval.api.model import LM
@@ -26,7 +19,19 @@ try:
     from lm_eval.models.utils import normalize_gen_kwargs, postprocess_generated_text
     from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 except ModuleNotFoundError as error:
-    raise ModuleNotFoundError(f"{error}. Install it with: pip install 't5x-lite[harness]'") from error
+    _MISSING = f"{error}. This needs the harness extra: run `pip install 't5x-lite[harness]'`."
+    if __name__ != "__main__":
+        raise ModuleNotFoundError(_MISSING) from error
+    sys.stderr.write(f"error: {_MISSING}\n")
+    sys.exit(2)
+
+from t5x_lite.errors import InputError
+from t5x_lite.inference.framing import document_opening, encode_with_specials
+from t5x_lite.inference.generate import Generator, require_a_writer
+from t5x_lite.inference.scoring import Scorer
+from t5x_lite.inference.search import Search
+from t5x_lite.training.loading import load_for_inference
+from t5x_lite.wording import counted
 
 logger = logging.getLogger(__name__)
 
@@ -130,7 +135,9 @@ class HarnessModel(LM):
             )
         rooms = [context if self._has_encoder else context + 1 - max(length, 1) for length in target_lengths]
         if count := sum(len(source) > room for source, room in zip(sources, rooms, strict=True)):
-            logger.warning(f"{count:,} prompts lose their start, to fit the model's context of {context:,}.")
+            logger.warning(
+                f"The start of {counted(count, 'prompt')} is cut, to fit the model's context of {context:,}."
+            )
         return [source[-room:] for source, room in zip(sources, rooms, strict=True)]
 
     def _search(self, asked: Mapping[str, Any]) -> tuple[Search, tuple[str, ...]]:

@@ -8,8 +8,7 @@ The learning rate suits T5. BART and the GPTs want about 5e-5.
 
 from ml_collections import ConfigDict
 
-from t5x_lite.config.finetuning import FINETUNE
-from t5x_lite.config.presets import preset
+from t5x_lite.config.presets import FINETUNE, preset
 
 
 def get_config() -> ConfigDict:

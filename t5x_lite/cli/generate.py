@@ -67,7 +67,7 @@ def run(arguments: argparse.Namespace) -> None:
     from t5x_lite.inference.generate import Generator
     from t5x_lite.parallel import hosts
     from t5x_lite.training.compiler import is_out_of_memory
-    from t5x_lite.training.loading import load_model as load_for_inference
+    from t5x_lite.training.loading import load_for_inference
 
     with joined(arguments) as speaks:
         if any(theirs != [prompts, repr(search)] for theirs in hosts.gather([prompts, repr(search)])):

@@ -14,13 +14,17 @@ def has_input() -> bool:
     return sys.stdin is not None and not sys.stdin.isatty()
 
 
+def is_pipe(name: str) -> bool:
+    return name == "-" or Path(name).is_fifo()
+
+
 @contextlib.contextmanager
 def as_files(names: Sequence[str]) -> Iterator[list[str]]:
     """Copies `-` and each pipe, since the readers look at a file's head first. Errors still name the original."""
     with tempfile.TemporaryDirectory() as folder:
         copies = {}
         for index, name in enumerate(names):
-            if name == "-" or Path(name).is_fifo():
+            if is_pipe(name):
                 copies[name] = copy = Path(folder, str(index))
                 copy.write_bytes(sys.stdin.buffer.read() if name == "-" else Path(name).read_bytes())
         try:

@@ -44,7 +44,7 @@ def run(arguments: argparse.Namespace) -> None:
     from t5x_lite.config.validate import to_tree
     from t5x_lite.inference.predict import Predicting
     from t5x_lite.training.compiler import is_out_of_memory
-    from t5x_lite.training.loading import load_model as load_for_inference
+    from t5x_lite.training.loading import load_for_inference
 
     model, experiment = load_for_inference(
         arguments.model, arguments.config, options.typed_overrides(arguments)

@@ -2,14 +2,16 @@
 
 import argparse
 from collections.abc import Sequence
-from dataclasses import fields
+from dataclasses import fields, replace
 from typing import TYPE_CHECKING
 
 from t5x_lite.cli import pipes
 from t5x_lite.errors import InputError
+from t5x_lite.storage.paths import as_path
 from t5x_lite.wording import counted
 
 if TYPE_CHECKING:
+    from t5x_lite.data.sources.settings import ReadSettings
     from t5x_lite.training.experiment import Experiment
 
 
@@ -36,18 +38,23 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def check(arguments: argparse.Namespace) -> None:
-    """For before the model is read."""
+    """For before the model is read, which may take long."""
+    from t5x_lite.data.labelled.rows import files_of
+    from t5x_lite.data.sources.settings import ReadSettings
+
     if arguments.text and (arguments.file or arguments.column):
         raise InputError("Give --text or --file, not both.")
     if not arguments.text and not arguments.file and not pipes.has_input():
         raise InputError("Give --text TEXT or --file PATH, or send texts to standard input.")
+    for name in arguments.file:
+        if not pipes.is_pipe(name) and not as_path(name).exists():  # a glob or a data set, or else a slip
+            files_of([name], ReadSettings())
 
 
 def read(
     arguments: argparse.Namespace, experiment: "Experiment", *, asks: bool
 ) -> tuple[Sequence[tuple[str, ...]], list[str]]:
     """The inputs, and their ids if they have any. With `asks`, each is a question and its context."""
-    from t5x_lite.data.labelled.classes import read_texts
     from t5x_lite.data.labelled.questions import read_questions
     from t5x_lite.data.sources.settings import ReadSettings
 
@@ -62,11 +69,26 @@ def read(
             columns = {name: keys.get(name) for name in ("question_column", "context_column")}
             questions = read_questions(files, settings, answered=False, **columns)
             return [(each.question, each.context) for each in questions], [each.id for each in questions]
-        try:
-            texts = read_texts(files, settings, arguments.column or keys.get("text_columns"))
-        except InputError as error:
-            raise InputError(str(error).replace("objective.text_columns", "--column")) from error
+        texts = _texts(files, settings, arguments.column, keys.get("text_columns"))
     return _paired(texts, arguments.pair), []
+
+
+def _texts(
+    files: Sequence[str], settings: "ReadSettings", asked: Sequence[str] | None, trained: Sequence[str] | None
+) -> Sequence[tuple[str, ...]]:
+    """From the columns that were `asked` for, or else from those that the run was `trained` on."""
+    from t5x_lite.data.labelled.classes import read_texts
+    from t5x_lite.data.labelled.rows import files_of
+    from t5x_lite.data.sources.records import format_of
+
+    if asked and any(format_of(file, settings) == "text" for file in files_of(files, settings)):
+        settings = replace(settings, format="tsv")  # a table whose name does not say so, as in a pipe
+    try:
+        return read_texts(files, settings, asked or trained)
+    except InputError as error:
+        if trained and not asked and "objective.text_columns" in str(error):
+            raise InputError(f"{error} To read another column, give --column.") from error
+        raise InputError(str(error).replace("objective.text_columns", "--column")) from error
 
 
 def _paired(texts: Sequence[tuple[str, ...]], seconds: Sequence[str]) -> Sequence[tuple[str, ...]]:

@@ -27,11 +27,11 @@ from t5x_lite.hub.links import EMBEDDING, HEAD, links
 from t5x_lite.hub.matching import Match, match
 from t5x_lite.hub.model_card import model_card
 from t5x_lite.hub.pretrained import Pretrained
-from t5x_lite.hub.warm_start import list_names
 from t5x_lite.hub.weight_files import write_weights
 from t5x_lite.models.generator import generator_settings
 from t5x_lite.models.settings import ModelSettings
 from t5x_lite.storage.paths import AnyPath, as_path
+from t5x_lite.wording import listed
 
 logger = logging.getLogger(__name__)
 
@@ -57,10 +57,10 @@ def export(
     networks = _networks(model, tokenizer)
     written = {source for network in networks.values() for source in network.sources.values()}
     if left_out := model.shapes.keys() - written:
-        logger.warning(f"These weights have no place in the export: {list_names(left_out)}.")
+        logger.warning(f"These weights have no place in the export: {listed(sorted(left_out), 8)}.")
     if lacking := _lacking(networks[""]):
         logger.warning(
-            f"{model.reference} lacks these weights, and so does the export: {list_names(lacking)}."
+            f"{model.reference} lacks these weights, and so does the export: {listed(sorted(lacking), 8)}."
         )
 
     main, objectives = networks[""], _objectives(model.config["objective"])

@@ -10,6 +10,8 @@ from jax.sharding import Mesh
 
 from t5x_lite.data.tokenizers.loading import load_tokenizer
 from t5x_lite.errors import InputError
+from t5x_lite.hub.families.tasks import OUTPUTS
+from t5x_lite.hub.links import EMBEDDING
 from t5x_lite.hub.longer_context import Lengthened
 from t5x_lite.hub.pretrained import Pretrained
 from t5x_lite.models.compact import whole_name
@@ -19,8 +21,10 @@ from t5x_lite.wording import listed
 
 logger = logging.getLogger(__name__)
 
-_EMBEDDING, _PROMPT = "model.embedding.table", "model.prompt.vectors.table"
+_PROMPT = "model.prompt.vectors.table"
 _ADDED = (".lora.", ".adapter.", ".prompt.")
+# A task's head takes the place of these, as a matter of course.
+_OF_PRETRAINING = ("model.head.", "sentence_head.", "detector.", "generator.", "mask_decoder.")
 
 
 def load_weights(
@@ -36,7 +40,10 @@ def load_weights(
     stored = source.shapes
     found = _fitting(source, wholes)
     missing = {name: weight for name, weight in wholes.items() if name not in found}
-    _report(source.reference, missing, unused=stored.keys() - wholes.keys())
+    unused = stored.keys() - wholes.keys()
+    if any(f"{output}.kernel" in wholes for output in OUTPUTS.values()):
+        unused = {name for name in unused if not name.startswith(_OF_PRETRAINING)}
+    _report(source.reference, missing, unused)
 
     renewed, known = _with_new_tokens(source, found, tokens)
     ready = {
@@ -55,8 +62,8 @@ def load_weights(
                 array = renew(array, known, weight.shape[0])
             arrays |= weight.split(name, array, mesh)
     arrays |= initialize(missing, seed, mesh)
-    if _PROMPT in missing and _EMBEDDING in found:
-        arrays[_PROMPT] = _like_tokens(source, missing[_PROMPT], found[_EMBEDDING], mesh, seed)
+    if _PROMPT in missing and EMBEDDING in found:
+        arrays[_PROMPT] = _like_tokens(source, missing[_PROMPT], found[EMBEDDING], mesh, seed)
     return arrays
 
 
@@ -116,25 +123,25 @@ def _report(reference: str, missing: Mapping[str, Weight], unused: Iterable[str]
         is_only_heads = not any(name.startswith(("model.", "generator.")) for name in lacking)
         logger.log(
             logging.INFO if is_only_heads else logging.WARNING,
-            f"{reference} lacks these weights, which start at random: {list_names(lacking)}.",
+            f"{reference} lacks these weights, which start at random: {listed(sorted(lacking), 8)}.",
         )
     if stuck := [name for name in lacking if missing[name].frozen]:
-        logger.warning(f"These are frozen, so they stay random: {list_names(stuck)}.")
+        logger.warning(f"These are frozen, so they stay random: {listed(sorted(stuck), 8)}.")
     if unused:
-        logger.warning(f"These weights of {reference} are not used: {list_names(unused)}.")
+        logger.warning(f"These weights of {reference} are not used: {listed(sorted(unused), 8)}.")
 
 
 def _like_tokens(source: Pretrained, prompt: Weight, table: Weight, mesh: Mesh, seed: int) -> jax.Array:
     """A prompt starts as the vectors of random tokens, which suits any model's scale."""
-    sharding = named_sharding(table.axes, source.shapes[_EMBEDDING], mesh)
+    sharding = named_sharding(table.axes, source.shapes[EMBEDDING], mesh)
     ids = np.random.default_rng(seed).integers(_known_tokens(source), size=prompt.shape[0])
     pick = jax.jit(lambda rows: rows[ids], out_shardings=prompt.sharding(mesh))
-    return pick(source.read({_EMBEDDING: sharding})[_EMBEDDING])
+    return pick(source.read({EMBEDDING: sharding})[EMBEDDING])
 
 
 def _known_tokens(source: Pretrained) -> int:
     """The rows past its tokenizer's last id are padding, which training has taught never to be predicted."""
-    rows = source.shapes[_EMBEDDING][0]
+    rows = source.shapes[EMBEDDING][0]
     try:
         return min(rows, load_tokenizer(source.tokenizer_path).vocabulary.size)
     except InputError:  # weights that were saved without a tokenizer
@@ -145,7 +152,3 @@ def _with_new_rows(rows: jax.Array, known: int, size: int) -> jax.Array:
     """A new token starts as the mean of the old, so its logit is never above theirs and the loss holds."""
     mean = rows[:known].mean(0, keepdims=True)
     return jnp.concatenate([rows[:known], jnp.broadcast_to(mean, (size - known, *rows.shape[1:]))])
-
-
-def list_names(names: Iterable[str]) -> str:
-    return listed(sorted(names), 8)

@@ -65,7 +65,7 @@ def attention_maps(model: LoadedModel, text: str, target: str | None = None) -> 
 def _source(model: LoadedModel, text: str) -> list[int]:
     if not (ids := encode_with_specials(text, model.tokenizer)):
         raise InputError("The text is empty, so there is no attention to draw.")
-    if model.settings.layout != "encoder" and _writes(model):
+    if model.writes:
         return model.framing.suited_to(text).ids(text, model.tokenizer)
     frame = frame_for(model.tokenizer, model.settings)
     return frame.fit([np.array(ids, np.int32)], len(ids) + frame.overhead(1)).ids.tolist()
@@ -80,15 +80,11 @@ def _target(model: LoadedModel, text: str, target: str | None) -> list[int]:
         return []
     if target is not None:
         ids = encode_with_specials(target, model.tokenizer)
-    elif _writes(model):
+    elif model.writes:
         ids = Generator(model)([text], max_new_tokens=min(32, model.context - 1))[0]["tokens"]
     else:  # a classifier's decoder reads the source again
         ids = _source(model, text)[:-1]
     return [getattr(model.tokenizer.vocabulary, model.settings.decoder_start), *ids]
-
-
-def _writes(model: LoadedModel) -> bool:
-    return model.networks.bind(model.weights)["model"].head is not None
 
 
 def _labels(model: LoadedModel, ids: Sequence[int], places: int) -> list[str]:

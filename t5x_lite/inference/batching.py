@@ -7,12 +7,20 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from t5x_lite.models.settings import ModelSettings
 from t5x_lite.parallel.mesh import batch_ways
 from t5x_lite.parallel.rows import HostRows
 from t5x_lite.parallel.sharding import RULES
 from t5x_lite.parallel.watchdog import note_progress
 
 Ids = Sequence[int] | np.ndarray
+
+
+def last_position(settings: ModelSettings) -> int | None:
+    """The most tokens that a stack can read, or None where its positions go on for ever."""
+    if settings.positions != "learned" or settings.max_positions is None:
+        return None
+    return settings.max_positions - (settings.prompt_tokens or 0)
 
 
 def bucket(length: int, limit: int | None = None) -> int:

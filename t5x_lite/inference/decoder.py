@@ -12,11 +12,10 @@ from jax.sharding import Mesh
 
 from t5x_lite.data.vocabulary import Vocabulary
 from t5x_lite.errors import InputError, RunError
-from t5x_lite.inference.batching import Ids, bucket, by_length, on_mesh, padded_rows
+from t5x_lite.inference.batching import Ids, bucket, by_length, last_position, on_mesh, padded_rows
 from t5x_lite.inference.beams import beam_search
 from t5x_lite.inference.cache import Cached, uncovered_part
 from t5x_lite.inference.few_rows import separate_layers
-from t5x_lite.inference.limits import last_position
 from t5x_lite.inference.rules import NO_TOKEN, STUCK, Rules
 from t5x_lite.inference.sampling import sample
 from t5x_lite.inference.search import Search
@@ -25,6 +24,7 @@ from t5x_lite.models.blocks.base import Block
 from t5x_lite.models.inputs import Inputs
 from t5x_lite.models.transformer import Transformer
 from t5x_lite.models.weights import Arrays, Networks
+from t5x_lite.wording import counted
 
 logger = logging.getLogger(__name__)
 
@@ -133,7 +133,7 @@ class Decoder:
             if longest is not None and len(source) > longest:
                 raise InputError(
                     f"Prompt {number} has {len(source):,} tokens, but the model has learned only {longest:,} "
-                    f"positions. Shorten it by {len(source) - longest:,} tokens or more."
+                    f"positions. Shorten it by {counted(len(source) - longest, 'token')} or more."
                 )
         for token in (*search.ends, search.first_token or 0, search.last_token or 0):
             if not 0 <= token < size:

@@ -7,11 +7,12 @@ from typing import Any
 
 from t5x_lite.config.validate import build
 from t5x_lite.errors import InputError
+from t5x_lite.inference.batching import last_position
 from t5x_lite.inference.decoder import Decoder, Output
 from t5x_lite.inference.framing import document_opening
-from t5x_lite.inference.limits import last_position
 from t5x_lite.inference.loaded import LoadedModel
 from t5x_lite.inference.search import Search
+from t5x_lite.wording import listed
 
 logger = logging.getLogger(__name__)
 
@@ -101,11 +102,10 @@ class Generator:
                 is_past = len(source) + new > self._context
             past += [number] * is_past
         if past:
-            which = f"Prompt {past[0]}" + (f" (and {len(past) - 1:,} more)" if past[1:] else "")
             logger.warning(
-                f"{which} was cut short: the model has learned only {self._context:,} positions."
+                f"Cut short, since the model has learned only {self._context:,} positions: prompt {listed(past)}."
                 if self._is_bounded
-                else f"{which} goes past the {self._context:,} tokens that the model was made for. "
+                else f"Past the {self._context:,} tokens that the model was made for: prompt {listed(past)}. "
                 "Nothing is cut, but the text may be worse."
             )
 
@@ -118,11 +118,6 @@ def filled_in(prompt: str, answer: str) -> str:
 
 
 def require_a_writer(model: LoadedModel) -> None:
-    if model.settings.layout == "encoder":
-        raise InputError(
-            f"{model.reference} is an encoder, which cannot write text. `t5x-lite predict` fills its masks."
-        )
-    if model.networks.bind(model.weights)["model"].head is None:
-        raise InputError(
-            f"{model.reference} was trained for a task that writes no text. Use `t5x-lite predict`."
-        )
+    if not model.writes:
+        kind = "is an encoder" if model.settings.layout == "encoder" else "has a task's head"
+        raise InputError(f"{model.reference} {kind}, and cannot write text. Use `t5x-lite predict`.")

@@ -8,9 +8,8 @@ import numpy as np
 from jax.sharding import Mesh
 
 from t5x_lite.data.tokenizers.base import Tokenizer
-from t5x_lite.inference.batching import on_mesh
+from t5x_lite.inference.batching import last_position, on_mesh
 from t5x_lite.inference.framing import Framing
-from t5x_lite.inference.limits import last_position
 from t5x_lite.models.settings import ModelSettings
 from t5x_lite.models.weights import Arrays, Networks
 
@@ -31,6 +30,15 @@ class LoadedModel:
     def context(self) -> int:
         """The longest sequence that it was made for."""
         return last_position(self.settings) or self.settings.max_positions or self.length
+
+    @property
+    def bound(self) -> Mapping[str, Any]:
+        """Its networks by name, with their weights."""
+        return self.networks.bind(self.weights)
+
+    @property
+    def writes(self) -> bool:
+        return self.settings.layout != "encoder" and self.bound["model"].head is not None
 
     def compile(self, function: Callable[..., Any]) -> Callable[[Mapping[str, np.ndarray]], Any]:
         """Jits `function(networks, batch)` on the mesh. Each of its results has a row for each of the batch's."""

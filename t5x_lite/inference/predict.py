@@ -14,6 +14,7 @@ from t5x_lite.inference.jobs.fill import Fill
 from t5x_lite.inference.jobs.label import Label
 from t5x_lite.inference.jobs.tag import Tag
 from t5x_lite.inference.loaded import LoadedModel
+from t5x_lite.wording import counted, listed
 
 logger = logging.getLogger(__name__)
 
@@ -27,7 +28,7 @@ class Predicting:
     """One job of one model. Keep it for many calls: it holds the compiled programs."""
 
     def __init__(self, model: LoadedModel, objective: Mapping[str, Any], job: str | None = None) -> None:
-        self.name = choose_job(model, job)
+        self.name = _choose_job(model, job)
         self._job = JOBS[self.name](model, objective)
 
     def __call__(
@@ -50,10 +51,7 @@ class Predicting:
             results += [texts | result for texts, result in zip(chunk, found, strict=True)]
             progress("Predicting", len(results), len(named))
         if cut := [number for number, result in enumerate(results, start=1) if "truncated" in result]:
-            others = f" (and {len(cut) - 1:,} more)" if cut[1:] else ""
-            logger.warning(
-                f"Input {cut[0]}{others} was cut to data.length, {self._job.model.length:,} tokens."
-            )
+            logger.warning(f"Cut to data.length, {self._job.model.length:,} tokens: input {listed(cut)}.")
         return results
 
     def _named(self, given: str | Sequence[str], number: int) -> dict[str, str]:
@@ -64,14 +62,15 @@ class Predicting:
         names = next((names for names in self._job.shapes if len(names) == len(texts)), None)
         if names is None:
             wanted = ", or ".join(" and ".join(f"a {name}" for name in names) for names in self._job.shapes)
-            has = "one text" if len(texts) == 1 else f"{len(texts)} texts"
-            raise InputError(f"The job {self.name} takes {wanted}. Input {number} has {has}.")
+            raise InputError(
+                f"The job {self.name} takes {wanted}. Input {number} has {counted(len(texts), 'text')}."
+            )
         if problem := self._job.check(texts):
             raise InputError(f"Input {number} {problem}: {texts[0][:60]!r}.")
         return dict(zip(names, texts, strict=True))
 
 
-def choose_job(model: LoadedModel, asked: str | None) -> str:
+def _choose_job(model: LoadedModel, asked: str | None) -> str:
     able = [name for name in JOBS if _can(model, name)]
     if asked is None and able == ["embed"] and model.settings.layout != "encoder":
         raise InputError(
@@ -85,7 +84,7 @@ def choose_job(model: LoadedModel, asked: str | None) -> str:
 
 
 def _can(model: LoadedModel, job: str) -> bool:
-    networks = model.networks.bind(model.weights)
+    networks = model.bound
     if job == "fill":
         has_masks = model.settings.layout == "encoder" and model.tokenizer.vocabulary.mask is not None
         return has_masks and networks["model"].head is not None

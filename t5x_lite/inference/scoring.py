@@ -9,8 +9,7 @@ import numpy as np
 from jax.sharding import Mesh
 
 from t5x_lite.data.vocabulary import Vocabulary
-from t5x_lite.inference.batching import Ids, by_length, on_mesh, padded_rows
-from t5x_lite.inference.limits import last_position
+from t5x_lite.inference.batching import Ids, by_length, last_position, on_mesh, padded_rows
 from t5x_lite.models.inputs import Inputs
 from t5x_lite.models.weights import Arrays, Networks
 

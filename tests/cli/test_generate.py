@@ -23,7 +23,7 @@ def test_prompts_come_from_flags_and_standard_input_and_a_cut_is_explained(finis
     assert (empty["prompt"], cut["prompt"]) == ("", long)
     assert len(cut["tokens"]) < len(empty["tokens"]) == 30
     assert cut["text"] and not cut["text"].startswith(long)
-    assert "Prompt 2 was cut short: the model has learned only 32 positions" in err
+    assert "Cut short, since the model has learned only 32 positions: prompt 2." in err
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,7 @@ import pytest
 
 from t5x_lite.hub.opening import open_model
 from t5x_lite.training.compression import compress
-from t5x_lite.training.loading import load_model as load_for_inference
+from t5x_lite.training.loading import load_for_inference
 
 
 @pytest.mark.slow

@@ -16,7 +16,7 @@ from t5x_lite.hub.opening import open_model
 from t5x_lite.hub.task_heads import usual_activation, without_other_head
 from t5x_lite.inference.jobs.label import Label
 from t5x_lite.models.settings import ModelSettings
-from t5x_lite.training.loading import load_model as load_for_inference
+from t5x_lite.training.loading import load_for_inference
 from tests.hub.folders import ANSWER, TAG, arrays_of, assert_same_arrays, classify, edit_config, experiment_of
 from tests.hub.parity import load_whole
 from tests.hub.test_transformers import BART, BERT, GPT, T5, save_random

@@ -81,6 +81,9 @@ def test_the_harness_runs_a_local_task_on_a_run(finished_run, tmp_path):
         f"--model t5x_lite --model_args pretrained={finished_run} --tasks local.yaml --output_path out.json"
     )
     command = [sys.executable, "-m", "t5x_lite.harness", *flags.split()]
-    subprocess.run(command, cwd=tmp_path, env=os.environ | offline, check=True, timeout=900)
+    done = subprocess.run(
+        command, cwd=tmp_path, env=os.environ | offline, capture_output=True, text=True, timeout=900
+    )
+    assert done.returncode == 0 and "os.fork" not in done.stderr, done.stderr
     [file] = tmp_path.glob("out*.json")
     assert 1 < json.loads(file.read_text())["results"]["local"]["bits_per_byte,none"] < 9

@@ -55,7 +55,7 @@ def test_lengths_share_compiled_programs(models, caplog):
 def test_a_cut_is_counted_and_told(models, caplog):
     short, long = models["label"].predict([TEXTS[0], LONG], batch_size=1)
     assert "truncated" not in short and long["truncated"] > 0
-    assert "Input 2 was cut to data.length, 32 tokens." in caplog.messages
+    assert "Cut to data.length, 32 tokens: input 2." in caplog.messages
 
 
 def test_either_spelling_of_a_mask_is_filled(models):
@@ -93,7 +93,7 @@ def test_an_encoder_without_a_head_embeds(folders, models, tmp_path, caplog):
     [
         ("fill", ["a [MASK]", "none"], {}, "Input 2 has no .*mask.* to fill: 'none'"),
         ("fill", f"[MASK] {LONG}", {}, r"Input 1 is \d+ tokens longer than the 32 that the model reads"),
-        ("answer", "why", {}, "takes a question and a context. Input 1 has one text"),
+        ("answer", "why", {}, "takes a question and a context. Input 1 has 1 text"),
         ("tag", [("a", "b")], {}, "takes a text. Input 1 has 2 texts"),
         ("label", ["a", None], {}, "Input 2 should be a text or a pair of texts, not None"),
         ("label", "a", {"top": 2}, "top is for the job answer or fill, and the job here is label"),

@@ -10,6 +10,7 @@ import numpy as np
 from t5x_lite.data.tokenizers.frames import Framed
 from t5x_lite.inference.framing import encode_with_specials
 from t5x_lite.inference.jobs.base import Batch, Job, Options, Result, Texts, at, inputs_of
+from t5x_lite.wording import counted
 
 _ANY_MASK = re.compile(r"\[MASK\]|<mask>")  # so that one file of texts serves BERT and RoBERTa
 
@@ -25,7 +26,9 @@ class Fill(Job):
     def check(self, texts: Texts) -> str | None:
         row = self._row(texts[0])
         if row.cut:
-            return f"is {row.cut:,} tokens longer than the {self.model.context:,} that the model reads"
+            return (
+                f"is {counted(row.cut, 'token')} longer than the {self.model.context:,} that the model reads"
+            )
         return None if self._places(row) else f"has no {self._mask} to fill"
 
     def __call__(self, inputs: Sequence[Texts], options: Options) -> list[Result]:

@@ -36,7 +36,6 @@ R = TypeVar("R", bound=Record)
 class Task(Objective, Generic[R]):
     """It also defines `networks`, `terms` and `loss`. A term's `outputs` come back to `predict`."""
 
-    keeps_outputs = True
     source_keys: ClassVar[tuple[str, ...]] = ()  # those that may differ between the sources of a mixture
     data_keys: ClassVar[tuple[str, ...]] = ()  # any others that describe its data, and so suit no other
     fitted_keys: ClassVar[tuple[str, ...]] = ()  # those that `fitted_to` finds anew, whatever a MODEL had

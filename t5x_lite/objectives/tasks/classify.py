@@ -24,11 +24,11 @@ from t5x_lite.models.layers import ACTIVATIONS, Hidden, Linear
 from t5x_lite.models.settings import ModelSettings
 from t5x_lite.models.transformer import Transformer
 from t5x_lite.objectives.base import Setup, Step, Term, at_positions
-from t5x_lite.objectives.example import Batch, Example, joined, model_inputs
+from t5x_lite.objectives.example import Batch, Example, joined
+from t5x_lite.objectives.source_and_target import decoder_start
 from t5x_lite.objectives.tasks.base import Task, text_arrays
 from t5x_lite.objectives.tasks.choices import choice_term, head_seeds
 from t5x_lite.objectives.tasks.pieces import Encoding, Piece
-from t5x_lite.objectives.text_to_text import decoder_start
 
 
 class ClassHead(nnx.Module):
@@ -123,7 +123,7 @@ class Classify(Task[Labelled]):
 
     def loss(self, networks: Mapping[str, Any], batch: Batch, step: Step) -> dict[str, Term]:
         model, gold, weights = networks["model"], batch["labels"], batch["label_weights"]
-        hidden = model(*model_inputs(batch), step.dropout_seeds)
+        hidden = self.hidden_states(model, batch, step)
         firsts, lasts = batch["first_tokens"], batch["last_tokens"]
         logits = networks["class_head"](hidden, firsts, lasts, model, head_seeds(step))
         if not self.regression:

@@ -16,7 +16,6 @@ from t5x_lite.data.sources.settings import ReadSettings
 from t5x_lite.data.tokenizers.base import Tokenizer
 from t5x_lite.data.tokenizers.frames import frame_for
 from t5x_lite.metrics.answers import answer_metrics
-from t5x_lite.models.layers import Linear
 from t5x_lite.models.settings import ModelSettings
 from t5x_lite.models.transformer import Transformer
 from t5x_lite.objectives.base import Setup, Step, Term
@@ -72,7 +71,7 @@ class ExtractiveQA(Task[Question]):
         return _piece(ids, None, (int(ids.argmin()), int(ids.argmax())), setup)
 
     def networks(self, model: ModelSettings) -> dict[str, nnx.Module]:
-        head = Linear(model, (model.d_model, len(_ENDS)), ("embed", None), bias=True)
+        head = self.linear_head(model, len(_ENDS))
         return {"model": Transformer(model, vocabulary_head=False), "answer_head": head}
 
     def terms(self) -> dict[str, float]:

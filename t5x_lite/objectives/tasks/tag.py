@@ -17,11 +17,10 @@ from t5x_lite.data.tokenizers.base import Tokenizer
 from t5x_lite.data.tokenizers.frames import frame_for
 from t5x_lite.kernels.dropout import dropout
 from t5x_lite.metrics.entities import are_entities, entity_metrics, split_tag, word_accuracy
-from t5x_lite.models.layers import Linear
 from t5x_lite.models.settings import ModelSettings
 from t5x_lite.models.transformer import Transformer
 from t5x_lite.objectives.base import Setup, Step, Term
-from t5x_lite.objectives.example import Batch, Example, model_inputs
+from t5x_lite.objectives.example import Batch, Example
 from t5x_lite.objectives.tasks.base import Task, text_arrays
 from t5x_lite.objectives.tasks.choices import choice_term, head_seeds
 from t5x_lite.objectives.tasks.pieces import Encoding, Piece
@@ -77,7 +76,7 @@ class Tag(Task[Tagged]):
         return _piece(ids, ids % 2, np.ones(len(ids)), setup)
 
     def networks(self, model: ModelSettings) -> dict[str, nnx.Module]:
-        head = Linear(model, (model.d_model, len(self._labels)), ("embed", None), bias=True)
+        head = self.linear_head(model, len(self._labels))
         return {"model": Transformer(model, vocabulary_head=False), "tag_head": head}
 
     def terms(self) -> dict[str, float]:
@@ -85,8 +84,7 @@ class Tag(Task[Tagged]):
 
     def loss(self, networks: Mapping[str, Any], batch: Batch, step: Step) -> dict[str, Term]:
         model = networks["model"]
-        hidden = model(*model_inputs(batch), step.dropout_seeds)
-        hidden = dropout(hidden, model.settings.dropout, head_seeds(step))
+        hidden = dropout(self.hidden_states(model, batch, step), model.settings.dropout, head_seeds(step))
         logits = networks["tag_head"](hidden.astype(jnp.float32))
         return {"tag": choice_term(self, logits, batch["tags"], batch["tag_weights"])}
 

@@ -16,9 +16,9 @@ from t5x_lite.inference.search import Search
 from t5x_lite.metrics.texts import check_installed, text_metrics
 from t5x_lite.objectives.base import Setup
 from t5x_lite.objectives.example import Example, joined
+from t5x_lite.objectives.source_and_target import decoder_start
 from t5x_lite.objectives.tasks.base import Task
 from t5x_lite.objectives.tasks.pieces import Encoding, Piece
-from t5x_lite.objectives.text_to_text import decoder_start
 
 _SHORTEST_SOURCE = 4  # its special tokens, and some text
 

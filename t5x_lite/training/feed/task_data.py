@@ -123,7 +123,10 @@ class TaskData(RunData):
         } | ({"labels": list(labels)} if labels else {})
 
     def check(self, rows: int) -> None:
-        if self.rows_per_epoch < (size := self._experiment.train.batch_size):
+        experiment = self._experiment
+        if not (experiment.init_from or experiment.fork_from) and experiment.objective is self.task:
+            logger.info("There is no init_from, so the task is learned from scratch.")
+        if self.rows_per_epoch < (size := experiment.train.batch_size):
             logger.warning(
                 f"All the examples fill {counted(self.rows_per_epoch, 'row')}, so a batch of {size:,} repeats them. "
                 "Lower train.batch_size or data.length."

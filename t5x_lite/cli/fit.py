@@ -3,12 +3,21 @@
 import argparse
 import json
 import shlex
+import textwrap
 from pathlib import Path
 from typing import Any
 
 from t5x_lite.cli import options
+from t5x_lite.cli.columns import aligned
+from t5x_lite.cli.plan import share
+from t5x_lite.scaling.targets import DEFAULT_MFU
 
-_COLUMNS = ("parameters", "tokens", "flops", "loss")
+_COLUMNS = {
+    "parameters": "each model's size",
+    "tokens": "its training tokens",
+    "flops": "its training FLOPs",
+    "loss": "its final loss, or perplexity",
+}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -16,15 +25,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "source", metavar="DIR_OR_CSV", help="a sweep's directory, or a table with a row for each run"
     )
     add_law_arguments(parser)
-    parser.add_argument(
-        "--method", choices=("law", "isoflop"), help="how to size it. By default, what predicts better"
-    )
     parser.add_argument("--out", metavar="FILE", help="where a sweep's config for the budget goes")
     parser.add_argument("--group", metavar="NAME", help="of several groups of runs, fit only this one")
     options.add_json(parser)
     table = parser.add_argument_group("a CSV's columns, where their names are not the usual ones")
-    for role in _COLUMNS:
-        table.add_argument(f"--{role}", metavar="COLUMN")
+    for role, meaning in _COLUMNS.items():
+        table.add_argument(f"--{role}", metavar="COLUMN", help=meaning)
     table.add_argument(
         "--group-by", action="append", default=[], metavar="COLUMN", help="fit each of its values apart"
     )
@@ -41,7 +47,10 @@ def add_law_arguments(parser: argparse._ActionsContainer) -> None:
     )
     parser.add_argument("--target", metavar="T", help="the hardware, such as v5e-256 or h100-8")
     parser.add_argument(
-        "--mfu", type=float, help="the share of the target's peak rate that training reaches (0.4)"
+        "--mfu", type=share, help=f"share of the target's peak rate to assume ({DEFAULT_MFU})"
+    )
+    parser.add_argument(
+        "--method", choices=("law", "isoflop"), help="how to size the model. By default, what predicts better"
     )
 
 
@@ -63,27 +72,34 @@ def run(arguments: argparse.Namespace) -> None:
     )
     if arguments.json:
         print(json.dumps(result, indent=2, allow_nan=False))
-    elif "groups" in result:
+        return
+    if "groups" in result:
         for label, summary in result["groups"].items():
             print(f"=== {label} ===\n")
             _print_summary(summary)
         print("\n".join(result["notes"]))
     else:
         _print_summary(result)
+    if arguments.budget is None:
+        print("To size a model, add --budget 1e21 in FLOPs, or a time: --budget 24h --target v5e-256.")
 
 
 def _print_summary(summary: dict[str, Any]) -> None:
-    from t5x_lite.scaling.fitting.wording import tables_of
+    from t5x_lite.scaling.fitting.tables import tables_of
 
     for table in tables_of(summary).values():
-        print(table.title)
-        widths = [max(map(len, column)) for column in zip(table.header, *table.rows, strict=True)]
-        for row in (table.header, *table.rows):
-            print("  " + "   ".join(map(str.ljust, row, widths)).rstrip())
-        print("".join(f"  {remark}\n" for remark in table.remarks))
+        _print_under(table.title, [aligned([table.header, *table.rows]), *table.remarks])
     if summary["notes"]:
-        print("Notes\n" + "".join(f"  {note}\n" for note in summary["notes"]))
-    if config := (summary["budget"] or {}).get("config"):
-        workdir = Path("runs") / Path(config["path"]).stem
-        command = shlex.join(["t5x-lite", "train", "--config", config["path"], "--workdir", str(workdir)])
-        print(f"Train it with:\n  {command}\n")
+        _print_under("Notes", summary["notes"])
+    if "config" in (budget := summary["budget"] or {}):
+        file = budget["config"]["path"]
+        train = shlex.join(["t5x-lite", "train", "--config", file, "--workdir", f"runs/{Path(file).stem}"])
+        if budget["target"]:
+            plan = shlex.join(["t5x-lite", "plan", "--config", file, "--target", budget["target"]])
+            _print_under("Plan it, and then train it with any keys that the plan prints:", [plan, train])
+        else:
+            _print_under("Train it with:", [train])
+
+
+def _print_under(title: str, lines: list[str]) -> None:
+    print(title, textwrap.indent("\n".join(lines), "  "), "", sep="\n")

@@ -28,7 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--target", help="hardware to fit, such as v5e-256 or h100-8 (that of a --config hardware/NAME:COUNT)"
     )
     parser.add_argument(
-        "--mfu", type=_share, default=DEFAULT_MFU, help=f"share of the peak rate to assume ({DEFAULT_MFU})"
+        "--mfu", type=share, default=DEFAULT_MFU, help=f"share of the peak rate to assume ({DEFAULT_MFU})"
     )
     parser.add_argument(
         "--compile", action="store_true", help="also ask the target's own compiler, which takes minutes"
@@ -66,7 +66,6 @@ def _figures(
 
     from t5x_lite.scaling.compiled import compile_for
 
-    logger.info("Compiling for %s. A large model takes a few minutes.", planned.target.name)
     return planned.figures | {"compiled": compile_for(planned.experiment, planned.target)}
 
 
@@ -87,11 +86,12 @@ def _hint_at_comparing(configs: list[str]) -> None:
         )
 
 
-def _share(text: str) -> float:
+def share(text: str) -> float:
+    """An argparse type."""
     try:
-        share = float(text.removesuffix("%")) / (100 if text.endswith("%") else 1)
+        value = float(text.removesuffix("%")) / (100 if text.endswith("%") else 1)
     except ValueError:
-        share = 0
-    if not 1e-6 <= share <= 1:
+        value = 0
+    if not 1e-6 <= value <= 1:
         raise argparse.ArgumentTypeError(f"{text!r} is not a share above 0 and up to 1, such as 0.45")
-    return share
+    return value

@@ -3,8 +3,9 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from t5x_lite.cli.columns import aligned
+
 Figures = Mapping[str, Any]
-Row = tuple[str, ...]
 
 
 def describe(plan: Figures) -> str:
@@ -31,15 +32,15 @@ def compare(plans: Sequence[Figures]) -> str:
         columns["compiled"] = lambda plan: (
             _bytes(plan["compiled"]["memory_bytes"]) if plan["compiled"]["fits"] else "does not fit"
         )
-    return _table([tuple(columns), *(tuple(cell(plan) for cell in columns.values()) for plan in plans)])
+    return aligned([tuple(columns), *(tuple(cell(plan) for cell in columns.values()) for plan in plans)])
 
 
 def _parameters(plan: Figures) -> str:
     rows = [(f"  {part}", f"{count:,}") for part, count in plan["parameters_by_part"].items()]
-    rows.append(("  all but embedding tables", f"{plan['parameters_without_embeddings']:,}"))
+    rows.append(("  all but embedding tables", f"{plan['non_embedding_parameters']:,}"))
     if plan["parameters"] != plan["training_parameters"]:
         rows.append(("  the model alone, as published", f"{plan['parameters']:,}"))
-    return _table([("Parameters", f"{plan['training_parameters']:,}"), *rows])
+    return aligned([("Parameters", f"{plan['training_parameters']:,}"), *rows])
 
 
 def _arithmetic(plan: Figures) -> str:
@@ -49,10 +50,10 @@ def _arithmetic(plan: Figures) -> str:
         (f"  {plan['steps']:,} steps, {plan['tokens']:.3g} tokens", f"{plan['training_flops']:.3g}"),
     ]
     if "target" not in plan:
-        return _table([("FLOPs", ""), *rows])
+        return aligned([("FLOPs", ""), *rows])
     times = ["", _duration(plan["step_seconds"]), _duration(plan["hours"] * 3600)]
     header = ("FLOPs", "", f"on {plan['target']} at {plan['mfu']:.0%} MFU")
-    return _table([header, *((*row, time) for row, time in zip(rows, times, strict=True))])
+    return aligned([header, *((*row, time) for row, time in zip(rows, times, strict=True))])
 
 
 def _memory(plan: Figures) -> str:
@@ -60,7 +61,7 @@ def _memory(plan: Figures) -> str:
     if "target" in plan:
         rows.append((f"  usable on each of {plan['chips']:,}", _bytes(plan["usable_bytes"])))
     keys = "  ".join(f"{name}={value}" for name, value in plan["arrangement"].items())
-    return _table([("Memory on a device", _bytes(plan["memory_bytes"])), *rows]) + f"\n  with {keys}"
+    return aligned([("Memory on a device", _bytes(plan["memory_bytes"])), *rows]) + f"\n  with {keys}"
 
 
 def _compiled(compiled: Figures) -> str:
@@ -72,14 +73,14 @@ def _compiled(compiled: Figures) -> str:
         "live at most": "peak_live_bytes",
     }
     rows = [(f"  {label}", _bytes(compiled[name])) for label, name in parts.items()]
-    memory = _table([("By the compiler", _bytes(compiled["memory_bytes"])), *rows])
+    memory = aligned([("By the compiler", _bytes(compiled["memory_bytes"])), *rows])
     if not compiled["collectives"]:
         return memory
     operations = [
         (f"  {kind}", str(found["count"]), _bytes(found["bytes"]), found["largest"])
         for kind, found in compiled["collectives"].items()
     ]
-    return f"{memory}\n\n{_table([('Collectives (a loop counts once)', 'count', 'size', 'largest'), *operations])}"
+    return f"{memory}\n\n{aligned([('Collectives (a loop counts once)', 'count', 'size', 'largest'), *operations])}"
 
 
 def _advice(plan: Figures) -> list[str]:
@@ -91,7 +92,7 @@ def _advice(plan: Figures) -> list[str]:
         before = plan["memory_bytes_without_overrides"]
         otherwise = "the batch cannot be split" if before is None else f"it needs {_bytes(before)}"
         return [
-            f"It fits {plan['target']} with these (without them, {otherwise}):\n{_flags(plan['overrides'])}"
+            f"It fits {plan['target']} if `train` gets these (without them, {otherwise}):\n{_flags(plan['overrides'])}"
         ]
     verdict = f"It does not fit {plan['target']}."
     if plan["overrides_that_fit"]:
@@ -103,13 +104,6 @@ def _advice(plan: Figures) -> list[str]:
 
 def _flags(overrides: Figures) -> str:
     return "  " + " ".join(f"--config.{name}={value}" for name, value in overrides.items())
-
-
-def _table(rows: Sequence[Row]) -> str:
-    """Labels to the left, and figures to the right."""
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    lines = ([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])] for row in rows)
-    return "\n".join("  ".join(cells).rstrip() for cells in lines)
 
 
 def _gigaflops(flops: float) -> str:

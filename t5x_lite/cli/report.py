@@ -20,11 +20,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from t5x_lite.reports.law_sections import FitOptions
     from t5x_lite.reports.report import report
     from t5x_lite.scaling.fitting.budget import read_budget
+    from t5x_lite.scaling.fitting.fit import FitOptions
 
     budget = read_budget(arguments.budget, arguments.target, arguments.mfu)
-    page = report(arguments.sources, arguments.out, FitOptions(arguments.drop_highest, budget))
+    page = report(
+        arguments.sources, arguments.out, FitOptions(arguments.drop_highest, budget, arguments.method)
+    )
     files = [str(page.folder / name) for name in page.files]
     print(json.dumps({"page": str(page.file), "files": files}, indent=2) if arguments.json else page.file)

@@ -4,15 +4,17 @@ import argparse
 import json
 import logging
 import shlex
-from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 from t5x_lite.cli import options
+from t5x_lite.cli.columns import aligned
 from t5x_lite.errors import InputError, RunError
+from t5x_lite.wording import counted
 
 if TYPE_CHECKING:
     from t5x_lite.scaling.sweeps.directory import SweepDirectory
-    from t5x_lite.scaling.sweeps.planning import Plan
+    from t5x_lite.scaling.sweeps.planning import SweepPlan
     from t5x_lite.scaling.sweeps.table import SweepRow
 
 logger = logging.getLogger(__name__)
@@ -35,14 +37,17 @@ def run(arguments: argparse.Namespace) -> int:
     from t5x_lite.scaling.sweeps.directory import SweepDirectory
     from t5x_lite.scaling.sweeps.planning import plan_sweep
     from t5x_lite.scaling.sweeps.request import Request
-    from t5x_lite.scaling.sweeps.runner import run_sweep
+    from t5x_lite.scaling.sweeps.runner import launcher_for, run_sweep
     from t5x_lite.scaling.sweeps.table import rows_of
 
     directory = SweepDirectory(arguments.workdir)
+    request = Request(arguments.config, options.typed_overrides(arguments))
+    # A launcher that cannot work says so before the wait for tokens.
+    launcher = None if arguments.dry_run else launcher_for(request.settings, directory)
     with Display() as display:
-        plan = plan_sweep(Request(arguments.config, options.typed_overrides(arguments)), directory, display)
+        plan = plan_sweep(request, directory, display)
     cost = _announce(plan, directory)
-    signal = None if arguments.dry_run else run_sweep(plan, directory)
+    signal = run_sweep(plan, directory, launcher) if launcher else None
     rows = rows_of(plan.manifest, directory)
     if arguments.json:
         print(json.dumps({"runs": [row.cells() for row in rows], **cost}, indent=2))
@@ -53,17 +58,19 @@ def run(arguments: argparse.Namespace) -> int:
     asked = {each.name for each in plan.asked}
     statuses = [row.status for row in rows if row.name in asked]
     if "pending" in statuses:
-        logger.info(f"Stopped with {statuses.count('pending')} run(s) to go. The same command resumes.")
+        logger.info(
+            f"Stopped with {counted(statuses.count('pending'), 'run')} to go. The same command resumes."
+        )
         return 0 if signal is None else 128 + signal
     if "failed" in statuses:
-        raise RunError(f"{statuses.count('failed')} run(s) failed. The same command tries them again.")
+        raise RunError(f"{counted(statuses.count('failed'), 'run')} failed. The same command tries again.")
     workdir = shlex.quote(arguments.workdir)
     fit = f"`t5x-lite fit {workdir}` or " if len({row.size for row in rows if row.score is None}) > 1 else ""
     logger.info(f"The table is in {directory.table_file}. Next, run {fit}`t5x-lite report {workdir}`.")
     return 0
 
 
-def _announce(plan: "Plan", directory: "SweepDirectory") -> dict[str, float]:
+def _announce(plan: "SweepPlan", directory: "SweepDirectory") -> dict[str, float]:
     """Logs what is left to do, and returns its cost."""
     from t5x_lite.data.corpus import HARMLESS_EPOCHS
     from t5x_lite.scaling.sweeps.branches import Branches
@@ -74,12 +81,12 @@ def _announce(plan: "Plan", directory: "SweepDirectory") -> dict[str, float]:
     separate = sum(each.figures.flops for each in left)
     flops = sum(each.figures.flops * (1 - first[each.name] / each.figures.steps) for each in left)
     saving = f", against {separate:.3g} for separate runs" if plan.settings.branch and left else ""
-    logger.info(f"{len(left)} of {len(plan.asked)} run(s) to train: {flops:.3g} FLOPs{saving}.")
+    logger.info(f"{len(left)} of {counted(len(plan.asked), 'run')} to train: {flops:.3g} FLOPs{saving}.")
     on_text = [each for each in left if not plan.manifest.case(each.case).is_task]
     if repeating := [each.figures.epochs for each in on_text if each.figures.epochs > HARMLESS_EPOCHS]:
         logger.warning(
-            f"{len(repeating)} run(s) repeat their data up to {max(repeating):,.1f} times, and a scaling law "
-            "takes every token to be new. Give more text, or ask for shorter runs."
+            f"{counted(len(repeating), 'run')} will repeat the data up to {max(repeating):,.1f} times, and a "
+            "scaling law takes every token to be new. Give more text, or ask for shorter runs."
         )
     return {"flops_to_train": flops, "flops_as_separate_runs": separate}
 
@@ -88,11 +95,10 @@ def _print_groups(rows: Sequence["SweepRow"], *, with_results: bool) -> None:
     """A table for each group, so that no column holds losses that do not compare."""
     groups = list(dict.fromkeys(row.group for row in rows))
     for group in groups:
-        if len(groups) > 1:
-            print(f"{group}:")
-        _print_table([_cells(row, with_results) for row in rows if row.group == group])
-        if len(groups) > 1:
-            print()
+        cells = [_cells(row, with_results) for row in rows if row.group == group]
+        header = next((row for row in cells if "score" in row), cells[0])
+        table = aligned([list(header), *(list(row.values()) for row in cells)])
+        print(f"{group}:\n{table}\n" if len(groups) > 1 else table)
     if len(groups) > 1 and with_results:
         print(
             "Losses compare only within a table: the objective, tokenizer or held-out text differs between them."
@@ -115,11 +121,3 @@ def _cells(row: "SweepRow", with_results: bool) -> dict[str, str]:
     if with_results and row.loss is not None:
         return cells | {"loss": f"{row.loss:.4f}"}
     return cells | {"loss" if with_results else "status": row.status}
-
-
-def _print_table(rows: Sequence[Mapping[str, Any]]) -> None:
-    header = next((row for row in rows if "score" in row), rows[0])
-    lines = [list(header), *(list(row.values()) for row in rows)]
-    first, *others = (max(map(len, column)) for column in zip(*lines, strict=True))
-    for name, *cells in lines:
-        print(name.ljust(first), *map(str.rjust, cells, others), sep="  ")

@@ -14,7 +14,7 @@ from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocato
 
 from t5x_lite.reports.markup import printable
 from t5x_lite.reports.style import INK, MUTED, RULE
-from t5x_lite.scaling.fitting.numbers import compact, scientific
+from t5x_lite.scaling.notation import compact, scientific
 
 # The first six are Okabe and Ito's, which people with colour blindness can tell apart.
 PALETTE = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#6f4e9c", "#8c6d31", "#4d4d4d")
@@ -52,7 +52,7 @@ class Scale(NamedTuple):
     style: Callable[[float], str] = "{:.4g}".format
 
 
-SIZE = Scale("parameters", True, compact)
+SIZE = Scale("size", True, compact)
 TOKENS = Scale("tokens", True, compact)
 FLOPS = Scale("training FLOPs", True, scientific)
 LOSS = Scale("loss")

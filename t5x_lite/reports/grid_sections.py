@@ -11,7 +11,7 @@ from t5x_lite.reports import markup
 from t5x_lite.reports.canvas import Scale, colors, finish, new_axes, shortened
 from t5x_lite.reports.markup import Html, tag
 from t5x_lite.reports.page import Page
-from t5x_lite.scaling.fitting.numbers import compact, scientific
+from t5x_lite.scaling.notation import compact, scientific
 from t5x_lite.scaling.sweeps.table import SweepRow
 
 

@@ -12,8 +12,8 @@ from t5x_lite.scaling.fitting.analysis import Analysis
 from t5x_lite.scaling.fitting.estimate import Estimate
 from t5x_lite.scaling.fitting.forecast import Forecast
 from t5x_lite.scaling.fitting.law import Law
-from t5x_lite.scaling.fitting.numbers import scientific
 from t5x_lite.scaling.fitting.points import Points
+from t5x_lite.scaling.notation import scientific
 
 _TREND_COLORS = {"law": PALETTE[0], "trend of the minima": PALETTE[2]}
 _RUNS: dict[str, Any] = {"linestyle": "", "marker": "o", "markersize": 4, "color": "#aab2bf"}

@@ -1,38 +1,19 @@
 """The part of a report that shows one group's scaling laws."""
 
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Iterator
 
 from t5x_lite.reports import law_plots, markup
 from t5x_lite.reports.markup import Html, tag
 from t5x_lite.reports.page import Page
-from t5x_lite.scaling.fitting.analysis import Analysis, analyse
-from t5x_lite.scaling.fitting.budget import Budget
-from t5x_lite.scaling.fitting.estimate import NoFit
-from t5x_lite.scaling.fitting.forecast import Forecast, forecast
-from t5x_lite.scaling.fitting.points import Points
-from t5x_lite.scaling.fitting.summary import summarize, summarize_forecast
-from t5x_lite.scaling.fitting.wording import tables_of
+from t5x_lite.scaling.fitting.analysis import Analysis
+from t5x_lite.scaling.fitting.fit import FitOptions, fit_group
+from t5x_lite.scaling.fitting.forecast import Forecast
+from t5x_lite.scaling.fitting.groups import Group
+from t5x_lite.scaling.fitting.tables import tables_of
 
 
-class FitOptions(NamedTuple):
-    drop_highest: int = 0
-    budget: Budget | None = None
-
-
-def law_section(
-    page: Page, label: str, points: Points, options: FitOptions, notes: Sequence[str] = ()
-) -> Html:
-    analysis = analyse(points, options.drop_highest)
-    summary, predicted = summarize(analysis), None
-    notes = [*notes, *summary["notes"]]
-    if options.budget and not analysis.is_empty:
-        try:
-            predicted = forecast(analysis, options.budget.flops)
-            summary["budget"] = summarize_forecast(predicted, options.budget)
-            notes += predicted.notes
-        except NoFit as reason:
-            notes.append(f"There is no forecast. {reason}")
+def law_section(page: Page, label: str, group: Group, options: FitOptions) -> Html:
+    analysis, summary, predicted, _ = fit_group(group, options)
     tables = {
         name: markup.panel(
             table.title, markup.table(table.header, table.rows), *(tag("p", line) for line in table.remarks)
@@ -42,7 +23,7 @@ def law_section(
     return markup.section(
         f"Scaling: {label}" if label else "Scaling",
         tables.pop("budget", Html()),
-        markup.notice(notes),
+        markup.notice(summary["notes"]),
         markup.side_by_side([] if analysis.is_empty else _plots(page, analysis, predicted)),
         markup.side_by_side(tables.values()),
     )

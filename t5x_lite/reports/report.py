@@ -7,14 +7,15 @@ from pathlib import Path, PurePath
 from t5x_lite.checkpoints.run_directory import RunDirectory
 from t5x_lite.errors import InputError
 from t5x_lite.reports.canvas import our_style
-from t5x_lite.reports.law_sections import FitOptions
 from t5x_lite.reports.markup import Html, tag
 from t5x_lite.reports.page import Page
 from t5x_lite.reports.run_sections import run_sections
 from t5x_lite.reports.runs import Run
 from t5x_lite.reports.sweep_sections import csv_sections, sweep_sections
+from t5x_lite.scaling.fitting.fit import FitOptions
 from t5x_lite.scaling.sweeps.table import is_sweep
 from t5x_lite.storage.paths import is_url
+from t5x_lite.wording import listed
 
 _DEFAULT_NAME = "report.html"
 
@@ -29,7 +30,9 @@ def report(sources: Sequence[str], out: str | None, options: FitOptions) -> Page
     ]
     runs = [Run.read(RunDirectory(place), names[place]) for place in places if place not in tables]
     if not tables and options != FitOptions():
-        raise InputError("--budget and --drop-highest shape a fit, so they need a sweep or a CSV of runs.")
+        raise InputError(
+            "--budget, --method and --drop-highest shape a fit, so they need a sweep or a CSV of runs."
+        )
     page = Page(_page_file(given, out))
     body: list[Html] = []
     with our_style():
@@ -37,15 +40,17 @@ def report(sources: Sequence[str], out: str | None, options: FitOptions) -> Page
             body += [tag("h2", names[place], class_="source")] * (len(places) > 1)
             body += (csv_sections if Path(place).is_file() else sweep_sections)(page, Path(place), options)
         if runs:
-            body += [tag("h2", _listed([run.name for run in runs]), class_="source")] * bool(tables)
+            body += [tag("h2", listed(run.name for run in runs), class_="source")] * bool(tables)
             body += run_sections(page, runs)
-    page.write(_listed(list(names.values())), body)
+    page.write(listed(names.values()), body)
     return page
 
 
 def _absolute(source: str) -> str:
     if not source.strip():
         raise InputError("An empty name cannot be reported on. Give a run's or a sweep's directory.")
+    if not is_url(source) and not Path(source).expanduser().exists():
+        raise InputError(f"{source} does not exist. Give a run's or a sweep's directory, or a CSV of runs.")
     # Links keep their own names, which `resolve` would lose.
     return source.rstrip("/") if is_url(source) else os.path.normpath(Path(source).expanduser().absolute())
 
@@ -75,7 +80,3 @@ def _page_file(places: Sequence[str], out: str | None) -> Path:
         raise InputError(f"--out cannot be {out}. Give a local file or folder.")
     file = Path(out).expanduser()
     return file if file.suffix.lower() in (".html", ".htm") else file / _DEFAULT_NAME
-
-
-def _listed(names: Sequence[str]) -> str:
-    return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")

@@ -10,7 +10,7 @@ from t5x_lite.reports.markup import Html, tag
 from t5x_lite.reports.page import Page
 from t5x_lite.reports.run_plots import metric_plot, sources_plot
 from t5x_lite.reports.runs import Run, comparable_groups, unlike_in
-from t5x_lite.scaling.fitting.numbers import compact
+from t5x_lite.scaling.notation import compact
 
 _LOSSES = {"loss": Scale("training loss"), "eval_loss": Scale("held-out loss"), "eval_score": Scale("score")}
 _DYNAMICS = {

@@ -12,9 +12,7 @@ import numpy as np
 from t5x_lite.checkpoints.metrics_log import Row, read_rows
 from t5x_lite.checkpoints.run_directory import RunDirectory
 from t5x_lite.config.layers import flatten
-
-# These shape what is trained on, but the logged loss leaves them out.
-_REGULARIZERS = ("objective.z_loss", "objective.label_smoothing")
+from t5x_lite.scaling.sweeps.directory import REGULARIZERS
 
 
 @dataclass(frozen=True)
@@ -54,7 +52,7 @@ class Run:
         objective = {
             name: value
             for name, value in self.config.items()
-            if name.startswith("objective.") and name not in _REGULARIZERS
+            if name.startswith("objective.") and name.removeprefix("objective.") not in REGULARIZERS
         }
         cap = self.config.get("eval.max_examples")
         return {

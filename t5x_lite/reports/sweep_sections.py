@@ -8,7 +8,7 @@ from t5x_lite.checkpoints.run_directory import RunDirectory
 from t5x_lite.reports import markup
 from t5x_lite.reports.canvas import Scale, colors
 from t5x_lite.reports.grid_sections import comparison, varied_keys
-from t5x_lite.reports.law_sections import FitOptions, law_section
+from t5x_lite.reports.law_sections import law_section
 from t5x_lite.reports.markup import Html
 from t5x_lite.reports.page import Page
 from t5x_lite.reports.run_plots import metric_plot
@@ -16,9 +16,11 @@ from t5x_lite.reports.run_sections import not_alike
 from t5x_lite.reports.runs import Run
 from t5x_lite.reports.task_sections import task_comparison
 from t5x_lite.scaling.fitting.csv_runs import read_csv_runs
-from t5x_lite.scaling.fitting.numbers import compact, scientific
-from t5x_lite.scaling.fitting.sweep_runs import left_out, sweep_groups, sweep_points, varies_scale
+from t5x_lite.scaling.fitting.fit import FitOptions
+from t5x_lite.scaling.fitting.groups import Group, group_of, sweep_groups, varies_scale
+from t5x_lite.scaling.notation import compact, scientific
 from t5x_lite.scaling.sweeps.table import SweepRow, read_table
+from t5x_lite.wording import counted
 
 
 def sweep_sections(page: Page, path: Path, options: FitOptions) -> Iterator[Html]:
@@ -32,13 +34,12 @@ def sweep_sections(page: Page, path: Path, options: FitOptions) -> Iterator[Html
     yield markup.notice([not_alike(["objective, tokenizer or held-out text"])] * (len(alike) > 1) + troubles)
     suffixes = {label: f": {label}" if len(alike) > 1 else "" for label in alike}
     for label, group in alike.items():
-        if parts := (task_comparison if any(row.score is not None for row in group) else comparison)(
-            page, group
-        ):
+        compare = task_comparison if any(row.score is not None for row in group) else comparison
+        if parts := compare(page, group):
             yield markup.section(f"Comparison{suffixes[label]}", *parts)
     for label, group in sweep_groups(rows).items():
         if varies_scale(group) and all(row.score is None for row in group):
-            yield law_section(page, label, sweep_points(group), options, left_out(group))
+            yield law_section(page, label, group_of(group), options)
     for label, group in alike.items():
         yield markup.section(f"Runs{suffixes[label]}", *_runs(page, group))
     yield page.download("runs", [row.cells() for row in rows])
@@ -49,7 +50,7 @@ def csv_sections(page: Page, path: Path, options: FitOptions) -> Iterator[Html]:
     yield markup.tag("p", " ".join(notes))
     yield markup.notice([not_alike(["the columns that head the sections"])] * (len(groups) > 1))
     for label, points in groups.items():
-        yield law_section(page, label, points, options)
+        yield law_section(page, label, Group(points), options)
         rows = [
             [name, compact(size), compact(tokens), scientific(flops), f"{loss:.4f}"]
             for name, size, tokens, flops, loss in zip(
@@ -57,7 +58,9 @@ def csv_sections(page: Page, path: Path, options: FitOptions) -> Iterator[Html]:
             )
         ]
         table = markup.table(["run", "parameters", "tokens", "FLOPs", "loss"], rows)
-        yield markup.tag("details", markup.tag("summary", f"The {len(rows)} runs"), table, class_="panel")
+        yield markup.tag(
+            "details", markup.tag("summary", f"The {counted(len(rows), 'run')}"), table, class_="panel"
+        )
 
 
 def _overview(rows: Sequence[SweepRow], has_one_loss: bool) -> Html:

@@ -11,7 +11,7 @@ from t5x_lite.reports.canvas import Scale, colors, finish, new_axes, shortened
 from t5x_lite.reports.grid_sections import varied_keys
 from t5x_lite.reports.markup import Html, tag
 from t5x_lite.reports.page import Page
-from t5x_lite.scaling.fitting.numbers import compact
+from t5x_lite.scaling.notation import compact
 from t5x_lite.scaling.sweeps.table import SweepRow
 
 Settings = dict[tuple[str, ...], list[SweepRow]]  # the seeds of each choice of the other keys

@@ -1,6 +1,7 @@
 """Compiles the real training step for a target that is not there, in a process of its own."""
 
 import json
+import logging
 import subprocess
 import sys
 import time
@@ -18,16 +19,20 @@ from t5x_lite.training.bench import peak_memory, synthetic_program
 from t5x_lite.training.compiler import explained_failures, is_out_of_memory
 from t5x_lite.training.experiment import Experiment
 
+logger = logging.getLogger(__name__)
+
 _ANSWER = "answer: "  # the compilers print too
 
 
 def compile_for(experiment: Experiment, target: Target) -> dict[str, Any]:
     """The compiler's own figures for one device. If the step does not fit, a TPU's gives only a `refusal`."""
+    environment = compiler_environment(target)
+    logger.info(f"Compiling for {target.name}. A large model takes a few minutes.")
     request = {"config": to_tree(experiment), "family": target.family, "chips": target.chips}
     child = subprocess.run(
         [sys.executable, "-m", __name__],
         input=json.dumps(request),
-        env=compiler_environment(target),
+        env=environment,
         capture_output=True,
         text=True,
         errors="replace",

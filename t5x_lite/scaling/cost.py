@@ -9,9 +9,8 @@ from t5x_lite.models.cost import forward_flops
 from t5x_lite.models.heads import VocabularyHead
 from t5x_lite.models.settings import ModelSettings
 from t5x_lite.models.weights import Networks, Weight
-from t5x_lite.objectives.base import Objective, Setup
+from t5x_lite.objectives.base import Objective
 from t5x_lite.objectives.example import Shapes
-from t5x_lite.objectives.taught import PREFIX
 from t5x_lite.training.experiment import Experiment
 from t5x_lite.training.feed.batches import example_shapes
 from t5x_lite.training.program import passes_in_a_step
@@ -19,10 +18,10 @@ from t5x_lite.training.program import passes_in_a_step
 
 @dataclass(frozen=True)
 class Cost:
-    """Of all that is trained, such as ELECTRA's generator, but for the last two."""
+    """With ELECTRA's generator, but for the last two. A teacher adds FLOPs, and no parameters."""
 
     parameters: int  # shared weights count once
-    parameters_without_embeddings: int  # no table of tokens, positions or outputs: Kaplan's N
+    non_embedding_parameters: int  # no table of tokens, positions or outputs: Kaplan's N
     parameters_with_output_layer: int  # those and the output layer, even where it is the embedding
     forward_flops: float  # of one sequence
     step_flops: float  # see `passes_in_a_step`
@@ -38,20 +37,19 @@ class Outline:
         self.experiment = experiment = experiment.fitted_to(size)
         self.model: ModelSettings = experiment.model
         vocabulary = Vocabulary.synthetic(size, max(need.sentinels for need in experiment.needs()))
-        setup = Setup(experiment.objective.reader(self.model), vocabulary, experiment.data.length)
-        self.shapes: Shapes = example_shapes(experiment.objective, setup)
+        self.shapes: Shapes = example_shapes(experiment.objective, experiment.setup(vocabulary))
         self.modules = experiment.objective.networks(self.model)
         self.networks = Networks(self.modules)
 
     def cost(self) -> Cost:
         model, networks = self.model, self.networks
-        own = [weight for name, weight in networks.wholes.items() if not name.startswith(PREFIX)]
+        own = self._own_weights()
         body = sum(weight.parameters for weight in own if weight.kind != "embedding")
         forward = self.experiment.objective.flops(model, self.shapes)
         is_encoder = model.layout == "encoder"
         return Cost(
-            parameters=networks.count(),
-            parameters_without_embeddings=body,
+            parameters=sum(weight.parameters for weight in own),
+            non_embedding_parameters=body,
             parameters_with_output_layer=body + sum(t.size for t in self.output_tables() if t in own),
             forward_flops=forward,
             step_flops=passes_in_a_step(model) * self.experiment.train.batch_size * forward,
@@ -66,6 +64,14 @@ class Outline:
     def output_tables(self) -> list[Weight]:
         heads = [getattr(module, "head", None) for module in self.modules.values()]
         return jax.tree.leaves([head.table for head in heads if isinstance(head, VocabularyHead)])
+
+    def _own_weights(self) -> list[Weight]:
+        """Without the networks that a wrapping objective adds."""
+        objective = self.experiment.objective
+        inner = objective.unwrapped()
+        own = self.modules if inner is objective else inner.networks(self.model)
+        prefixes = tuple(f"{network}." for network in own)
+        return [weight for name, weight in self.networks.wholes.items() if name.startswith(prefixes)]
 
 
 def cost_of(experiment: Experiment, vocabulary_size: int | None = None) -> Cost:

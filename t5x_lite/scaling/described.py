@@ -15,6 +15,7 @@ from jax.experimental import topologies
 
 from t5x_lite.errors import InputError
 from t5x_lite.scaling.targets import Target
+from t5x_lite.wording import counted
 
 
 class _Gpu(NamedTuple):
@@ -45,9 +46,10 @@ def compiler_environment(target: Target) -> dict[str, str]:
     # A compiler may stand in a folder of its own, where no other command's JAX finds and starts it.
     folder = Path(sys.prefix) / platform
     if not folder.is_dir() and not _is_importable(_COMPILERS[platform]):
+        install = ["pip", "install", "--no-deps", "--target", str(folder), *_requirements(platform)]
         raise InputError(
-            f"Compiling for {target.name} needs the {platform.upper()} compiler, though no {platform.upper()}. "
-            f"Install it with: pip install --no-deps --target {shlex.join([str(folder), *_requirements(platform)])}"
+            f"Compiling for {target.name} needs the {platform.upper()} compiler, which is not installed. "
+            f"Leave out --compile for an estimate, or run:\n  {shlex.join(install)}"
         )
     own = {
         "JAX_PLATFORMS": "cpu",
@@ -107,7 +109,7 @@ def _tpu_sides(target: Target) -> tuple[int, ...]:
         return min(fitting, key=sum)
     nearest = min(map(math.prod, grids), key=lambda size: abs(size - chips))
     raise InputError(
-        f"There is no {target.chip.label} slice of {chips} chip(s) to compile for. "
+        f"There is no {target.chip.label} slice of {counted(chips, 'chip')} to compile for. "
         f"The nearest is {Target(target.family, nearest).name}."
     )
 

@@ -13,7 +13,6 @@ from t5x_lite.models.load import bytes_per_number
 from t5x_lite.models.stacks.base import Stack
 from t5x_lite.models.transformer import Transformer
 from t5x_lite.models.weights import Weight
-from t5x_lite.objectives.taught import PREFIX
 from t5x_lite.parallel.sharding import shard_size
 from t5x_lite.scaling.activations import StackLoad
 from t5x_lite.scaling.arrangement import Arrangement
@@ -78,9 +77,9 @@ class MemoryModel:
             if stack is not None
         ]
         self._stacks = [stack for _, stack in stacks]
-        keeps_all = getattr(experiment.objective, "teacher_is_differentiated", True)
-        self._loads = [
-            self._load(stack) for name, stack in stacks if keeps_all or not name.startswith(PREFIX)
+        self._loads = [self._load(stack) for stack in self._stacks]
+        self._kept = [
+            self._load(stack) for name, stack in stacks if experiment.objective.is_differentiated(name)
         ]
         self._shards = functools.cache(self._count_shards)
 
@@ -96,7 +95,7 @@ class MemoryModel:
         gradients = number * shards.trained_stacked + 4 * (shards.trained - shards.trained_stacked)
         # A loop fills its stack of gradients as it goes. Unrolled, they take the room that activations leave.
         early = summed + (number * shards.trained_stacked if scans else 0)
-        kept = rows * sum(load.depth * load.kept(arrangement.remat, *split) for load in self._loads)
+        kept = rows * sum(load.depth * load.kept(arrangement.remat, *split) for load in self._kept)
         working = rows * max((load.working(*split) for load in self._loads), default=0)
         if arrangement.remat == "none" and not scans:
             working /= 2  # only the gradients of what is kept anyway

@@ -90,8 +90,8 @@ def _sizes(outline: Outline) -> dict[str, Any]:
         parts[_part(name, weight, outline)] += weight.parameters
     return {
         "parameters": cost.model_parameters,
-        "training_parameters": cost.parameters,
-        "parameters_without_embeddings": cost.parameters_without_embeddings,
+        "training_parameters": outline.networks.count(),
+        "non_embedding_parameters": cost.non_embedding_parameters,
         "parameters_by_part": dict(parts.most_common()),
         "length": experiment.data.length,
         "forward_flops": cost.model_forward_flops,

@@ -160,6 +160,7 @@ def test_a_report_replaces_only_its_own_files(tmp_path, capsys):
     for words, message in [
         ([empty, "--out", other], "is not a report"),
         ([mine.parent], "is not a run directory"),
+        ([tmp_path / "gone.csv"], "does not exist"),
         ([empty, "--budget", "1e20"], "need a sweep"),
     ]:
         assert main(["report", *map(str, words)]) == 2
@@ -169,10 +170,10 @@ def test_a_report_replaces_only_its_own_files(tmp_path, capsys):
 
 def test_an_isoflop_sweep_shows_its_curves_frontier_and_forecast(tmp_path, capsys):
     sweep = write_sweep(tmp_path, [({}, "causal_lm-1", isoflop(noise=0.002))])
-    page, _ = report(capsys, sweep, "--budget", "3.6e12")
+    page, _ = report(capsys, sweep, "--budget", "3.6e12", "--method", "isoflop")
     assert page.titles[:4] == ["IsoFLOP curves", "Frontier", "Best size", "Residuals"]
     assert "forecast" in page.plots[1][1]
-    assert "For 3.6e12 FLOPs" in page.text
+    assert "For 3.6e12 FLOPs" in page.text and "IsoFLOP minima. You asked for that." in page.text
     assert len(page.tables[-1]) == 1 + 15
 
 

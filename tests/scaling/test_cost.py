@@ -5,6 +5,7 @@ from t5x_lite.scaling.cost import Outline, cost_of
 from t5x_lite.training.bench import synthetic_program
 from t5x_lite.training.configure import load_config
 from tests.runs import small
+from tests.scaling.taught import taught
 
 # Tokens, and the published GFLOPs of a forward pass.
 PUBLISHED = {
@@ -51,7 +52,7 @@ def test_the_cost_is_the_one_that_training_and_bench_report(preset):
 def test_parameters_with_and_without_embeddings(tied):
     cost = cost_of(load_config("gpt2:small", overrides={"model.tie_embeddings": tied}))
     table = 50_257 * 768
-    assert cost.parameters_without_embeddings == 85_056_000
+    assert cost.non_embedding_parameters == 85_056_000
     assert cost.parameters_with_output_layer == 85_056_000 + table
     assert cost.parameters == 85_056_000 + 1024 * 768 + table * (1 if tied else 2)
 
@@ -59,6 +60,13 @@ def test_parameters_with_and_without_embeddings(tied):
 def test_the_tokenizers_real_size_replaces_the_stated_one():
     experiment = load_config("llama:tiny")
     assert cost_of(experiment).parameters - cost_of(experiment, 3000).parameters == 2 * 1000 * 128
+
+
+@pytest.mark.parametrize("objective", ["distillation", "theseus"])
+def test_a_teacher_adds_flops_and_no_parameters(objective):
+    shallow, deep = (cost_of(taught(objective, teacher_layers=layers)) for layers in (2, 4))
+    assert shallow.parameters == deep.parameters == cost_of(small()).parameters
+    assert shallow.step_flops < deep.step_flops
 
 
 def test_electras_generator_counts_in_training_alone():

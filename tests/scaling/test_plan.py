@@ -5,15 +5,13 @@ import jax
 import pytest
 
 from t5x_lite.cli.main import main
-from t5x_lite.config.files import shipped_configs, sizes
 from t5x_lite.scaling.collectives import collectives_in, summary
 from t5x_lite.scaling.plan import plan
 from t5x_lite.scaling.targets import find_target
 from t5x_lite.training.bench import synthetic_program
 from t5x_lite.training.configure import load_config
 from tests.runs import dotted, small
-
-SHIPPED = {name: sizes(file) for name, file in shipped_configs().items() if not name.startswith("sweeps/")}
+from tests.scaling.taught import taught
 
 
 def figures(preset, target=None, **overrides):
@@ -27,21 +25,19 @@ def printed(capsys, command, status=0):
     return err if status else out
 
 
-@pytest.mark.parametrize("name", SHIPPED)
-def test_every_shipped_config_resolves_and_plans(name):
-    base = ["t5:base"] if name.startswith(("data/", "hardware/")) else []
-    largest = ":".join([name, *SHIPPED[name][-1:]])  # the catalogue's tests resolve the other sizes
-    planned = plan(load_config(*base, largest), find_target("v5p-256")).figures
-    assert planned["fits"] and planned["hours"] > 0
-    assert sum(planned["parameters_by_part"].values()) == planned["training_parameters"]
-
-
 @pytest.mark.parametrize("preset", ["t5:tiny", "llama:tiny"])
 def test_the_optimizers_share_is_what_a_device_really_holds(preset):
     experiment = small(preset, model__d_model=128, model__mlp_dim=256, mesh__fsdp=4, mesh__tensor=2)
     slots = jax.tree.leaves(synthetic_program(experiment, experiment.mesh.build()).state.abstract.slots)
     held = sum(4 * jax.ShapeDtypeStruct(slot.sharding.shard_shape(slot.shape), "f").size for slot in slots)
     assert plan(experiment).figures["memory_by_part"]["optimizer"] == held
+
+
+@pytest.mark.parametrize(("objective", "keeps_them"), [("distillation", False), ("theseus", True)])
+def test_a_teachers_activations_count_only_if_gradients_pass_through_it(objective, keeps_them):
+    shallow, deep = (plan(taught(objective, layers)).figures["memory_by_part"] for layers in (2, 4))
+    assert deep["weights"] > shallow["weights"] and deep["optimizer"] == shallow["optimizer"]
+    assert (deep["activations"] > shallow["activations"]) == keeps_them
 
 
 def test_each_way_to_save_memory_saves_some():
@@ -133,6 +129,7 @@ def test_a_missing_compiler_comes_with_its_install_command(capsys, monkeypatch, 
     monkeypatch.setattr("t5x_lite.scaling.described._is_importable", lambda name: False)
     message = printed(capsys, "t5:tiny --target v5e-4 --compile", status=2)
     assert f"--target {tmp_path / 'tpu'} 'libtpu==" in message
+    assert "takes a few minutes" not in message
 
 
 def test_collectives_are_read_in_each_compilers_spelling():

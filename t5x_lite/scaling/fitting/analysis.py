@@ -7,20 +7,21 @@ from typing import Any, TypeVar
 import numpy as np
 
 from t5x_lite.errors import InputError
-from t5x_lite.scaling.fitting.backtest import Backtest, backtest
+from t5x_lite.scaling.fitting.checks import Backtest, Holdout, backtest, hold_out_largest
 from t5x_lite.scaling.fitting.estimate import NoFit
 from t5x_lite.scaling.fitting.frontier import Frontier, fit_frontier
-from t5x_lite.scaling.fitting.holdout import Holdout, hold_out_largest
-from t5x_lite.scaling.fitting.isoflop import Curve, isoflop_curves, with_budgets
+from t5x_lite.scaling.fitting.isoflop import Curve, isoflop_curves, scatter, with_budgets
 from t5x_lite.scaling.fitting.law import Law, fit_law
 from t5x_lite.scaling.fitting.points import Points
 from t5x_lite.scaling.fitting.power_laws import AXES, PowerLaw, fit_power_law
+from t5x_lite.wording import counted, listed
 
 T = TypeVar("T")
 
 _SEED_NOISE = 0.03  # runs of one size and length whose losses differ by more than this share differ otherwise
 _OUTLIER = 0.1
 _MOSTLY = 0.8
+_MOST_NAMES = 8
 
 
 @dataclass(frozen=True)
@@ -46,15 +47,22 @@ class Analysis:
     def notes(self) -> list[str]:
         notes = [curve.problem for curve in self.curves if curve.problem]
         notes += [reason for name, reason in self.reasons.items() if self.curves or name != "isoflop"]
+        if any(curve.minimum for curve in self.curves) and not scatter(self.curves):
+            notes.append(
+                "Each parabola passes through its 3 runs, so the intervals that come from the minima leave out "
+                "their noise. More sizes or seeds would show it."
+            )
         if self.law and (loose := self.law.loose_exponents()):
             notes.append(
                 f"These runs hardly fix {' or '.join(loose)}: do not rely on the law's constants. "
                 "More runs, over a wider range, would help."
             )
         if self.law and (far := np.abs(self.law.errors(self.points)) > _OUTLIER).any():
-            notes.append(f"More than {_OUTLIER:.0%} off the law: {_listed(self.points.names[far])}.")
+            notes.append(
+                f"More than {_OUTLIER:.0%} off the law: {listed(self.points.names[far], _MOST_NAMES)}."
+            )
         if len(self.dropped):
-            notes.append(f"Left out for the highest loss: {_listed(self.dropped.names)}.")
+            notes.append(f"Left out for the highest loss: {listed(self.dropped.names, _MOST_NAMES)}.")
         settings = self.points.settings()
         repeats = [self.points.loss[settings == setting] for setting in set(settings)]
         if (spread := max((losses.max() / losses.min() - 1 for losses in repeats), default=0)) > _SEED_NOISE:
@@ -67,7 +75,9 @@ class Analysis:
 
 def analyse(points: Points, drop_highest: int = 0) -> Analysis:
     if drop_highest < 0 or drop_highest >= len(points) > 0:
-        raise InputError(f"--drop-highest cannot be {drop_highest}: there are {len(points)} runs to fit.")
+        raise InputError(
+            f"--drop-highest cannot be {drop_highest}, with {counted(len(points), 'run')} to fit."
+        )
     is_dropped = np.isin(np.arange(len(points)), np.argsort(-points.loss, kind="stable")[:drop_highest])
     kept = with_budgets(points[~is_dropped])
     reasons: dict[str, str] = {}
@@ -85,7 +95,3 @@ def analyse(points: Points, drop_highest: int = 0) -> Analysis:
     power_laws = {axis: fitted for axis in AXES if (fitted := attempt(axis, fit_power_law, kept, axis))}
     backtests = backtest(kept, curves)
     return Analysis(kept, points[is_dropped], law, holdout, power_laws, curves, frontier, backtests, reasons)
-
-
-def _listed(names: np.ndarray, most: int = 8) -> str:
-    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")

@@ -57,7 +57,8 @@ def find_columns(header: Sequence[str], named: Mapping[str, str]) -> dict[str, s
     """The column of each role that the table has. `named` ones are the user's choice."""
     if unknown := named.keys() - set(ROLES):
         raise InputError(f"A column cannot be named for {min(unknown)!r}. {suggest(min(unknown), ROLES)}")
-    found = {role: column_named(name, header, f"--{role}") for role, name in named.items()}
+    found = {"parameters": "size"} if _is_a_sweeps(header) else {}  # as in a fit to its directory
+    found |= {role: column_named(name, header, f"--{role}") for role, name in named.items()}
     for role, patterns in _NAMES.items():
         for pattern in patterns if role not in found else ():
             free = [name for name in header if name not in found.values()]
@@ -96,7 +97,7 @@ def known_names(header: Sequence[str]) -> int:
 def kind_columns(header: Sequence[str]) -> list[str]:
     kinds = [name for name in header if _KINDS.fullmatch(_without_unit(name))]
     # A sweep's own table tells tokenizers apart only by this. Elsewhere the word may mean anything.
-    return ["group"] if {"group", "objective", "case"} <= set(header) else kinds
+    return ["group"] if _is_a_sweeps(header) else kinds
 
 
 def is_perplexity(name: str) -> bool:
@@ -111,6 +112,10 @@ def unit_of(name: str) -> float:
     powers = [MULTIPLES[word] for word in words[1:] if word in MULTIPLES]
     powers += [_PREFIXES[match[1]] for word in words if (match := _PREFIXED_FLOPS.fullmatch(word))]
     return 10.0 ** sum([*powers, *map(int, _POWER_OF_TEN.findall(plain))])
+
+
+def _is_a_sweeps(header: Sequence[str]) -> bool:
+    return {"group", "objective", "case", "size"} <= set(header)
 
 
 def _plain(name: str) -> str:

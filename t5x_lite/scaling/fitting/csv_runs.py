@@ -17,6 +17,7 @@ from t5x_lite.errors import InputError
 from t5x_lite.scaling.fitting import columns as names
 from t5x_lite.scaling.fitting.numbers import Readings, decimal_marks, readings_of
 from t5x_lite.scaling.fitting.points import Point, Points
+from t5x_lite.wording import listed
 
 Rows = dict[int, dict[str, str]]  # by line
 
@@ -114,9 +115,7 @@ def _complete_rows(rows: Rows, columns: Mapping[str, str], status: str) -> tuple
             left_out["they lack two of parameters, tokens and FLOPs"].append(line)
         else:
             kept[line] = row
-    return kept, [
-        f"Lines left out as {why}: {', '.join(map(str, lines))}." for why, lines in left_out.items()
-    ]
+    return kept, [f"Lines left out as {why}: {listed(lines, 20)}." for why, lines in left_out.items()]
 
 
 def _numbers(path: Path, rows: Rows, columns: Mapping[str, str]) -> dict[int, dict[str, float]]:

@@ -29,16 +29,3 @@ class Estimate(NamedTuple):
         value, resampled = float(fits[0]), fits[1:]
         low, high = np.percentile(resampled, [2.5, 97.5])
         return cls(value, min(float(low), value), max(float(high), value), float(resampled.std()))
-
-
-def resampled_lines(x: np.ndarray, y: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
-    """Slopes and intercepts of least-squares lines: through `y`, then with its residuals drawn again.
-
-    Drawing the points themselves would often leave just one of three.
-    """
-    fitted = np.polyval(np.polyfit(x, y, 1), x)
-    residuals = (y - fitted) * np.sqrt(len(x) / (len(x) - 2))
-    slopes, intercepts = np.polyfit(
-        x, np.vstack([y, fitted + rng.choice(residuals, (RESAMPLES, len(x)))]).T, 1
-    )
-    return slopes, intercepts

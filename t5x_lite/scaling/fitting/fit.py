@@ -2,30 +2,32 @@
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from t5x_lite.errors import InputError, suggest
-from t5x_lite.scaling.fitting.analysis import analyse
+from t5x_lite.scaling.fitting.analysis import Analysis, analyse
 from t5x_lite.scaling.fitting.budget import Budget, read_budget
+from t5x_lite.scaling.fitting.budget_config import check_out, write_config
 from t5x_lite.scaling.fitting.estimate import NoFit
-from t5x_lite.scaling.fitting.forecast import METHODS, forecast
+from t5x_lite.scaling.fitting.forecast import METHODS, Forecast, forecast
 from t5x_lite.scaling.fitting.groups import Group, chosen_group, read_groups
 from t5x_lite.scaling.fitting.law import CONSTANTS
-from t5x_lite.scaling.fitting.numbers import compact, scientific
 from t5x_lite.scaling.fitting.summary import FORMAT, Summary, summarize, summarize_forecast
+from t5x_lite.scaling.notation import scientific
 from t5x_lite.storage.paths import is_url
 
-_CONFIG_FIELDS = (
-    "parameters",
-    "size",
-    "tokens",
-    "flops",
-    "epochs",
-    "d_model",
-    "num_layers",
-    "steps",
-    "batch_size",
-)
+
+class FitOptions(NamedTuple):
+    drop_highest: int = 0
+    budget: Budget | None = None
+    method: str | None = None
+
+
+class GroupFit(NamedTuple):
+    analysis: Analysis
+    summary: Summary
+    forecast: Forecast | None = None
+    failure: str = ""  # why it lacks what was asked for
 
 
 def fit(
@@ -62,11 +64,11 @@ def fit(
     groups, notes = read_groups(path, columns or {}, [group_by] if isinstance(group_by, str) else group_by)
     labels = list(groups) if group is None else [chosen_group(groups, group)]
     if out:
-        _check_out(Path(out).expanduser(), {label: groups[label] for label in labels})
+        check_out(Path(out).expanduser(), {label: groups[label] for label in labels})
 
     summaries, failures = {}, []
     for label in labels:
-        summary, failure = _fit_group(groups[label], drop_highest, spending, method)
+        _, summary, _, failure = fit_group(groups[label], FitOptions(drop_highest, spending, method))
         summaries[label] = summary
         if failure:
             failures.append(f"{label}: {failure}" if label else failure)
@@ -75,8 +77,7 @@ def fit(
             file = (
                 Path(out).expanduser() if out else path / f"budget-{scientific(spending.flops)}{number}.json"
             )
-            chips = spending.target.chips if spending.target else 1
-            _write_config(path, case, chips, file, overrides, summary)
+            write_config(path, case, spending.target, file, overrides, summary)
     if len(failures) == len(labels):
         aim = "size a model from" if spending else "fit"
         raise InputError(f"Cannot {aim} {path}. " + "\n".join(failures + notes))
@@ -89,73 +90,20 @@ def fit(
     return {"format": FORMAT, **dict.fromkeys(CONSTANTS), "groups": summaries, "notes": notes}
 
 
-def _fit_group(
-    group: Group, drop_highest: int, budget: Budget | None, method: str | None
-) -> tuple[Summary, str]:
-    """The summary, and the reason if it lacks what was asked for."""
-    analysis = analyse(group.points, drop_highest)
+def fit_group(group: Group, options: FitOptions) -> GroupFit:
+    analysis = analyse(group.points, options.drop_highest)
     summary = summarize(analysis)
     notes = summary["notes"] = [*group.notes, *summary["notes"]]
     if analysis.is_empty:
-        return summary, " ".join(notes)
-    if budget:
-        try:
-            predicted = forecast(analysis, budget.flops, method)
-        except NoFit as reason:
-            notes.append(f"There is no forecast. {reason}")
-            edges = [curve.problem for curve in analysis.curves if curve.problem]
-            return summary, " ".join([str(reason), *edges, *group.notes])
-        summary["budget"] = summarize_forecast(predicted, budget)
-        notes += predicted.notes
-    return summary, ""
-
-
-def _check_out(file: Path, groups: Mapping[str, Group]) -> None:
-    if any(group.case is None for group in groups.values()):
-        raise InputError(
-            "A config can be written only for a sweep, as a CSV does not say how its runs were made."
-        )
-    if len(groups) > 1:
-        raise InputError(f"--out is one file, so choose one --group of: {'; '.join(groups)}.")
-    if file.suffix != ".json":
-        raise InputError(f"--out cannot be {file}. The config is JSON, so its name should end in .json.")
-    if file.exists():
-        raise InputError(f"{file} exists already. Delete it, or choose another --out.")
-
-
-def _write_config(
-    sweep: Path,
-    case: str,
-    chips: int,
-    file: Path,
-    overrides: Mapping[str, Any] | None,
-    summary: Summary,
-) -> None:
-    from t5x_lite.data.corpus import HARMLESS_EPOCHS
-    from t5x_lite.scaling.sweeps.recommend import recommend  # imports JAX
-
-    size, flops = summary["budget"]["parameters"], summary["budget"]["flops"]
-    config = recommend(sweep, size=size, budget=flops, case=case, chips=chips, overrides=overrides)
+        return GroupFit(analysis, summary, failure=" ".join(notes))
+    if options.budget is None:
+        return GroupFit(analysis, summary)
     try:
-        file.parent.mkdir(parents=True, exist_ok=True)
-        config.write(file)
-    except OSError as error:
-        raise InputError(f"Cannot write {file}: {error.strerror}. Choose another --out.") from error
-    summary["budget"]["config"] = {
-        "path": str(file),
-        **{name: getattr(config, name) for name in _CONFIG_FIELDS},
-    }
-    if config.epochs > HARMLESS_EPOCHS:
-        summary["notes"].append(
-            f"The config passes over its data {config.epochs:.3g} times. Repeated text is worth less than new, "
-            "so expect a higher loss unless you give it more."
-        )
-    if config.batch_size % chips:
-        summary["notes"].append(
-            f"The config keeps the sweep's batch of {config.batch_size:,}, which does not split over {chips:,} chips. "
-            "`t5x-lite plan` finds a mesh for it."
-        )
-    if not 2 / 3 < config.size / size < 3 / 2:
-        summary["notes"].append(
-            f"The config's size is {compact(config.size)}, not {compact(size)}, so expect a higher loss."
-        )
+        predicted = forecast(analysis, options.budget.flops, options.method)
+    except NoFit as reason:
+        notes.append(f"There is no forecast. {reason}")
+        edges = [curve.problem for curve in analysis.curves if curve.problem]
+        return GroupFit(analysis, summary, failure=" ".join([str(reason), *edges, *group.notes]))
+    summary["budget"] = summarize_forecast(predicted, options.budget)
+    notes += predicted.notes
+    return GroupFit(analysis, summary, predicted)

@@ -1,14 +1,15 @@
 """The runs of a sweep or a CSV, in the groups that are fitted apart."""
 
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from t5x_lite.errors import InputError
 from t5x_lite.scaling.fitting.csv_runs import read_csv_runs
-from t5x_lite.scaling.fitting.points import Points
-from t5x_lite.scaling.fitting.sweep_runs import left_out, sweep_groups, sweep_points, varies_scale
-from t5x_lite.scaling.sweeps.table import is_sweep, read_table
+from t5x_lite.scaling.fitting.points import Point, Points
+from t5x_lite.scaling.sweeps.settings import SCALE_KEYS
+from t5x_lite.scaling.sweeps.table import SweepRow, is_sweep, read_table
 
 
 class Group(NamedTuple):
@@ -38,10 +39,7 @@ def read_groups(
             f"{path} varies neither model size nor tokens, so it has no law to fit. "
             "`t5x-lite report` compares its runs."
         )
-    return {
-        label: Group(sweep_points(runs), left_out(runs), max(runs, key=lambda row: row.flops).case)
-        for label, runs in sweep_groups(rows).items()
-    }, []
+    return {label: group_of(runs) for label, runs in sweep_groups(rows).items()}, []
 
 
 def chosen_group(groups: dict[str, Group], wanted: str) -> str:
@@ -54,3 +52,32 @@ def chosen_group(groups: dict[str, Group], wanted: str) -> str:
             f"--group {wanted} is part of {len(labels) or 'no'} groups' names, and should be of one. {known}"
         )
     return labels[0]
+
+
+def sweep_groups(rows: Sequence[SweepRow]) -> dict[str, list[SweepRow]]:
+    """By a label that says what sets each apart, which is empty if there is only one."""
+    groups = defaultdict(list)
+    several_losses = len({row.group for row in rows}) > 1
+    for row in rows:
+        grid_sets_size = row.kind == "grid" or "model.d_model" in row.varied
+        pooled = ("seed", *SCALE_KEYS) if grid_sets_size else ("seed",)
+        recipe = [f"{name}={value}" for name, value in row.varied.items() if name not in pooled]
+        groups[", ".join([row.group] * several_losses + recipe)].append(row)
+    return dict(groups)
+
+
+def varies_scale(rows: Sequence[SweepRow]) -> bool:
+    """Whether any group has runs of several sizes or lengths. If not, the sweep is a plain grid."""
+    return any(len({(row.size, row.tokens) for row in group}) > 1 for group in sweep_groups(rows).values())
+
+
+def group_of(rows: Sequence[SweepRow]) -> Group:
+    points = Points.of(
+        Point(row.name, row.size, row.tokens, row.flops, row.loss, row.budget) for row in rows if row.loss
+    )
+    reasons = Counter(
+        "with no held-out loss" if row.status == "finished" else row.status for row in rows if not row.loss
+    )
+    counts = ", ".join(f"{count} {reason}" for reason, count in reasons.items())
+    notes = [f"Runs left out: {counts}."] if reasons else []
+    return Group(points, notes, max(rows, key=lambda row: row.flops).case)

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from t5x_lite.scaling.fitting.estimate import RESAMPLES, there_are
-from t5x_lite.scaling.fitting.numbers import scientific
 from t5x_lite.scaling.fitting.points import Points, count_levels, levels
+from t5x_lite.scaling.notation import scientific
 
 BUDGET_WIDTH = 1.25  # runs whose compute is within this factor may share a budget
 

@@ -1,4 +1,4 @@
-"""Numbers as people and spreadsheets write them: 1.3B, 1,300,000, 2,5 and 6×10^18."""
+"""Reads numbers as people and spreadsheets write them: 1.3B, 1,300,000, 2,5 and 6×10^18."""
 
 import re
 import unicodedata
@@ -63,18 +63,3 @@ def readings_of(text: str) -> Readings:
 def decimal_marks(cells: Iterable[Readings]) -> set[str]:
     """Of "point" and "comma", those that some cell can only be read with."""
     return {"comma" if cell.point is None else "point" for cell in cells if cell.count(None) == 1}
-
-
-def compact(count: float) -> str:
-    """To three digits, as in 125M or 1.3B."""
-    rounded = float(f"{count:.3g}")
-    for power, suffix in ((15, None), (12, "T"), (9, "B"), (6, "M"), (3, "k")):
-        if abs(rounded) >= 10**power:
-            return f"{rounded / 10**power:g}{suffix}" if suffix else scientific(rounded)
-    return f"{rounded:g}"
-
-
-def scientific(value: float) -> str:
-    """To three digits, as in 6e18."""
-    digits, _, power = f"{value:.2e}".partition("e")
-    return f"{float(digits):g}e{int(power)}" if power else digits

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from t5x_lite.scaling.fitting.estimate import Estimate, NoFit, resampled_lines, there_are
+from t5x_lite.scaling.fitting.estimate import RESAMPLES, Estimate, NoFit, there_are
 from t5x_lite.scaling.fitting.points import Points, levels
 
 AXES = {"parameters": "N", "tokens": "D", "flops": "C"}
@@ -42,8 +42,21 @@ def fit_power_law(points: Points, axis: str) -> PowerLaw:
             f"and {there_are(len(frontier))}."
         )
     x, y = np.log(getattr(frontier, axis)), np.log(frontier.loss)
-    slopes, intercepts = resampled_lines(x, y, np.random.default_rng(0))
+    slopes, intercepts = _resampled_lines(x, y, np.random.default_rng(0))
     exponent = Estimate.of(-slopes)
     if exponent.low < _FLATTEST:
         raise NoFit(f"The loss falls too little or too unevenly with {noun} for a power law.")
     return PowerLaw(frontier, exponent, float(intercepts[0]))
+
+
+def _resampled_lines(x: np.ndarray, y: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+    """Slopes and intercepts of least-squares lines: through `y`, then with its residuals drawn again.
+
+    Drawing the points themselves would often leave just one of three.
+    """
+    fitted = np.polyval(np.polyfit(x, y, 1), x)
+    residuals = (y - fitted) * np.sqrt(len(x) / (len(x) - 2))
+    slopes, intercepts = np.polyfit(
+        x, np.vstack([y, fitted + rng.choice(residuals, (RESAMPLES, len(x)))]).T, 1
+    )
+    return slopes, intercepts

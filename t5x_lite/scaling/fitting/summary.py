@@ -6,9 +6,9 @@ import numpy as np
 
 from t5x_lite.scaling.fitting.analysis import Analysis
 from t5x_lite.scaling.fitting.budget import Budget
+from t5x_lite.scaling.fitting.checks import Holdout
 from t5x_lite.scaling.fitting.estimate import Estimate
 from t5x_lite.scaling.fitting.forecast import Forecast
-from t5x_lite.scaling.fitting.holdout import Holdout
 from t5x_lite.scaling.fitting.isoflop import Curve
 from t5x_lite.scaling.fitting.law import CONSTANTS
 from t5x_lite.scaling.fitting.power_laws import AXES, PowerLaw

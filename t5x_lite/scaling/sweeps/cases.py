@@ -14,7 +14,7 @@ from t5x_lite.data.tokenizers.base import Tokenizer
 from t5x_lite.data.tokenizers.loading import load_tokenizer
 from t5x_lite.data.tokenizers.settings import TokenizerSettings
 from t5x_lite.objectives import OBJECTIVES
-from t5x_lite.scaling.sweeps.directory import Case, SweepDirectory
+from t5x_lite.scaling.sweeps.directory import REGULARIZERS, Case, SweepDirectory
 from t5x_lite.training.experiment import Experiment
 from t5x_lite.training.feed.corpus import open_data
 from t5x_lite.training.feed.opening import open_for_training
@@ -23,7 +23,6 @@ from t5x_lite.training.origins.start import Start
 from t5x_lite.training.origins.stored_config import stored_config
 from t5x_lite.training.running.trackers import Listener
 
-_REGULARIZERS = ("z_loss", "label_smoothing")  # the held-out loss leaves them out
 _LONGEST_VALUE, _LONGEST_NAME = 32, 120
 
 
@@ -129,7 +128,7 @@ def _group(experiment: Experiment, fingerprints: dict[str, str]) -> str:
     objective, name = experiment.objective, OBJECTIVES.name_of(experiment.objective)
     defaults = {field.name: field.default for field in fields(objective)}
     task = {key: value for key, value in identity(objective).items() if value != defaults.get(key)}
-    for key in _REGULARIZERS:
+    for key in REGULARIZERS:
         task.pop(key, None)
     cap = experiment.eval.max_examples
     scored = [cap, experiment.data.length] if cap else None

@@ -12,6 +12,7 @@ from t5x_lite.errors import InputError
 from t5x_lite.scaling.cost import Cost, cost_of
 from t5x_lite.scaling.sweeps.settings import LENGTH_KEYS, WIDTH_KEYS, Point, Rules
 from t5x_lite.training.experiment import Experiment
+from t5x_lite.wording import counted
 
 _MLP_MULTIPLE = 8
 
@@ -85,7 +86,7 @@ class Deriver:
         unit = self._head_unit
         if target < measure(unit) / 2:
             raise InputError(
-                f"The sweep asks for a model far below the narrowest, which has {unit} head(s) and "
+                f"The sweep asks for a model far below the narrowest, which has {counted(unit, 'head')} and "
                 f"{size(unit):,.0f} parameters. Ask for larger ones, or give the config narrower heads."
             )
         return unit * _nearest(lambda count: measure(unit * count), target)
@@ -148,9 +149,9 @@ class Deriver:
         optimizer = with_keys(base, keys).optimizer
         if steps <= optimizer.warmup(steps):
             raise InputError(
-                f"A run of {tokens:,.0f} tokens has {steps:,} step(s) of {batch} × {base.data.length}, and none after "
-                f"its warm-up of {optimizer.warmup(steps):,}. Ask for longer runs, or lower optimizer.warmup_steps "
-                "or train.batch_size."
+                f"A run of {tokens:,.0f} tokens has {counted(steps, 'step')} of {batch} × {base.data.length}, "
+                f"and none after its warm-up of {optimizer.warmup(steps):,}. Ask for longer runs, or lower "
+                "optimizer.warmup_steps or train.batch_size."
             )
         if rules.branch and optimizer.schedule != "stable_decay":
             raise InputError(

@@ -19,10 +19,11 @@ from t5x_lite.checkpoints.metrics_log import fit_for_json
 from t5x_lite.checkpoints.run_directory import RunDirectory
 from t5x_lite.errors import InputError
 from t5x_lite.scaling.sweeps.settings import Kind, Rules
-from t5x_lite.storage.manifests import read_manifest, write_json
+from t5x_lite.storage.manifests import check_format, read_manifest, write_json
 from t5x_lite.storage.paths import is_url
 
 FORMAT = 1
+REGULARIZERS = ("z_loss", "label_smoothing")  # a logged loss leaves them out, so they part no group
 
 Status = Literal["finished", "diverged", "failed", "pending"]
 T = TypeVar("T")
@@ -141,18 +142,11 @@ class SweepDirectory:
     def folder(self, run: Run) -> RunFolder:
         return RunFolder(self.runs / run.name)
 
-    def holds_sweep(self) -> bool:
-        return read_manifest(self.manifest_file, "runs") is not None
-
     def read(self) -> Manifest:
         if (content := read_manifest(self.manifest_file, "runs")) is None:
             problem = "is damaged or not a sweep's" if self.manifest_file.exists() else "does not exist"
             raise InputError(f"{self.path} is not a sweep directory: {self.manifest_file} {problem}.")
-        if content["format"] != FORMAT:
-            raise InputError(
-                f"{self.path} has sweep format {content['format']}, and this t5x-lite reads format {FORMAT}. "
-                "Upgrade it."
-            )
+        check_format(self.path, content["format"], FORMAT)
         try:
             return _validated(Manifest, content)
         except pydantic.ValidationError as error:
@@ -164,7 +158,7 @@ class SweepDirectory:
 
     def earlier(self) -> Manifest | None:
         """The sweep that is here already. Other files that a new one would overwrite are refused."""
-        if self.holds_sweep():
+        if read_manifest(self.manifest_file, "runs") is not None:
             return self.read()
         parts = (self.manifest_file, self.runs, self.table_file, self.path / "config.json")
         if foreign := [part.name for part in parts if part.exists()]:

@@ -24,7 +24,7 @@ logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Plan:
+class SweepPlan:
     """Nothing has been written yet."""
 
     settings: SweepSettings
@@ -34,7 +34,7 @@ class Plan:
     tokenizers: dict[str, Tokenizer]
 
 
-def plan_sweep(request: Request, directory: SweepDirectory, listener: Listener) -> Plan:
+def plan_sweep(request: Request, directory: SweepDirectory, listener: Listener) -> SweepPlan:
     settings, earlier = request.settings, directory.earlier()
     rules = Rules(**{field.name: getattr(settings, field.name) for field in fields(Rules)})
     experiments = [(preset, request.experiment(preset, values)) for preset, values in request.cases()]
@@ -64,7 +64,7 @@ def plan_sweep(request: Request, directory: SweepDirectory, listener: Listener) 
 
     runs = sorted((begun | asked).values(), key=lambda run: (list(cases).index(run.case), *_place(run)))
     manifest = Manifest(rules, list(cases.values()), runs)
-    return Plan(settings, earlier, manifest, list(asked.values()), opener.tokenizers)
+    return SweepPlan(settings, earlier, manifest, list(asked.values()), opener.tokenizers)
 
 
 def figures_of(experiment: Experiment, case: Case) -> Figures:
@@ -79,7 +79,7 @@ def figures_of(experiment: Experiment, case: Case) -> Figures:
         batch_size=experiment.train.batch_size,
         learning_rate=experiment.optimizer.learning_rate,
         parameters=cost.parameters,
-        non_embedding_parameters=cost.parameters_without_embeddings,
+        non_embedding_parameters=cost.non_embedding_parameters,
         size=cost.parameters_with_output_layer,
         tokens=tokens,
         flops=tokens / experiment.tokens_per_step * cost.step_flops,

@@ -13,27 +13,30 @@ from t5x_lite.scaling.sweeps.cases import experiment_of
 from t5x_lite.scaling.sweeps.derive import with_keys
 from t5x_lite.scaling.sweeps.directory import Outcome, Run, RunFolder, SweepDirectory
 from t5x_lite.scaling.sweeps.launchers import Job, Launcher, LocalLauncher
-from t5x_lite.scaling.sweeps.planning import Plan
+from t5x_lite.scaling.sweeps.planning import SweepPlan
+from t5x_lite.scaling.sweeps.settings import SweepSettings
 from t5x_lite.scaling.sweeps.slurm import SlurmLauncher
 from t5x_lite.scaling.sweeps.table import write_table
 from t5x_lite.storage.manifests import write_json
 from t5x_lite.training.running.stopping import Stopper
+from t5x_lite.wording import counted
 
 logger = logging.getLogger(__name__)
 
 _SECONDS_BETWEEN_LOOKS = 0.25
 
 
-def run_sweep(plan: Plan, directory: SweepDirectory, launcher: Launcher | None = None) -> int | None:
+def launcher_for(settings: SweepSettings, directory: SweepDirectory) -> Launcher:
+    if settings.launcher == "slurm":
+        return SlurmLauncher(settings, directory.path / "slurm")
+    return LocalLauncher(settings)
+
+
+def run_sweep(plan: SweepPlan, directory: SweepDirectory, launcher: Launcher) -> int | None:
     """The signal that stopped it, if one did."""
-    settings = plan.settings
-    on_slurm = settings.launcher == "slurm"
-    launcher = launcher or (
-        SlurmLauncher(settings, directory.path / "slurm") if on_slurm else LocalLauncher(settings)
-    )
     limits = [plan.manifest.case(run.case).config["train"]["max_hours"] for run in plan.asked]
     # On Slurm the limit is each job's, and a job that reaches it is submitted again.
-    stopper = Stopper(None if on_slurm else min(filter(None, limits), default=None))
+    stopper = Stopper(None if plan.settings.launcher == "slurm" else min(filter(None, limits), default=None))
     with directory.claim():
         if directory.earlier() != plan.earlier:
             raise InputError(f"Another sweep has just changed {directory.path}. Run this command again.")
@@ -45,7 +48,7 @@ def run_sweep(plan: Plan, directory: SweepDirectory, launcher: Launcher | None =
     return stopper.signal
 
 
-def unfinished(plan: Plan, directory: SweepDirectory) -> list[Run]:
+def unfinished(plan: SweepPlan, directory: SweepDirectory) -> list[Run]:
     """Cheap runs come first, so that a mistake shows early."""
     runs = [run for run in plan.asked if not directory.folder(run).read_outcome().is_final]
     return sorted(runs, key=lambda run: run.budget or run.figures.flops)
@@ -59,7 +62,9 @@ class _Attempt:
 
 
 class _Runner:
-    def __init__(self, plan: Plan, directory: SweepDirectory, launcher: Launcher, stopper: Stopper) -> None:
+    def __init__(
+        self, plan: SweepPlan, directory: SweepDirectory, launcher: Launcher, stopper: Stopper
+    ) -> None:
         self._plan, self._directory, self._launcher, self._stopper = plan, directory, launcher, stopper
         self._branches = Branches(plan.manifest, directory)
         self._queue = unfinished(plan, directory)
@@ -72,7 +77,7 @@ class _Runner:
                 self._collect(stopping=False)
         finally:
             if self._running:
-                logger.info(f"Stopping {len(self._running)} run(s), which save first.")
+                logger.info(f"Waiting for {counted(len(self._running), 'run')} to save and stop.")
             for attempt in self._running.values():
                 attempt.job.stop()
             while self._running:

@@ -3,7 +3,7 @@ import pytest
 
 from t5x_lite import InputError
 from t5x_lite.scaling.fitting.csv_runs import read_csv_runs
-from t5x_lite.scaling.fitting.numbers import compact, scientific
+from t5x_lite.scaling.notation import compact, scientific
 
 RUNS = [(125e6, 2.5e9, 3.125), (1.3e9, 26e9, 2.5)]
 
@@ -62,9 +62,10 @@ def test_runs_without_a_loss_are_left_out_by_line(read):
 
 def test_a_sweeps_own_table_keeps_its_groups_and_loses_its_unfinished_runs(read):
     rows = ["finished,mlm-1", "diverged,mlm-1", "finished,mlm-2", "PREEMPTED,mlm-2"]
-    header = "status,group,objective,case,parameters,tokens,eval_loss\n"
-    groups, notes = read(header + "".join(f"{row},mlm,base,1M,1B,3\n" for row in rows))
+    header = "status,group,objective,case,parameters,size,tokens,eval_loss\n"
+    groups, notes = read(header + "".join(f"{row},mlm,base,2M,1M,1B,3\n" for row in rows))
     assert {label: len(points) for label, points in groups.items()} == {"group=mlm-1": 1, "group=mlm-2": 1}
+    assert list(groups["group=mlm-1"].parameters) == [1e6]
     assert "Lines left out as they did not finish: 3, 5." in notes
 
 

@@ -67,7 +67,7 @@ def test_mistakes_exit_with_their_cause(tmp_path, capsys):
         ([tmp_path], "is not a sweep's directory"),
         ([tmp_path / "gone.csv"], "does not exist"),
         ([few], "needs at least 6 runs"),
-        ([few, "--drop-highest=2"], "there are 2 runs"),
+        ([few, "--drop-highest=2"], "with 2 runs to fit"),
         ([few, "--budget=1e20", "--out=a.json"], "only for a sweep"),
         ([few, "--method=law"], "need --budget"),
         ([few, "--budget=1e20", "--config.seed=1"], "Give seed to `train`"),

@@ -6,8 +6,8 @@ import pytest
 from scipy import optimize, special
 
 from t5x_lite.scaling.fitting.analysis import analyse
+from t5x_lite.scaling.fitting.checks import hold_out_largest
 from t5x_lite.scaling.fitting.estimate import NoFit
-from t5x_lite.scaling.fitting.holdout import hold_out_largest
 from t5x_lite.scaling.fitting.isoflop import isoflop_curves, with_budgets
 from t5x_lite.scaling.fitting.law import fit_law
 from t5x_lite.scaling.fitting.power_laws import fit_power_law
@@ -127,6 +127,12 @@ def test_a_minimum_off_the_grid_is_explained_and_not_given(steps, problem):
     (curve,) = isoflop_curves(isoflop([1e11], steps=steps))
     assert curve.minimum is None
     assert problem in curve.problem
+
+
+@pytest.mark.parametrize(("steps", "is_noted"), [((-1, 0, 1), True), ((-1, 0, 1, 2), False)])
+def test_parabolas_with_no_run_to_spare_admit_that_their_noise_is_unknown(steps, is_noted):
+    notes = analyse(isoflop([1e11], noise=0.001, steps=steps)).notes()
+    assert ("leave out their noise" in " ".join(notes)) == is_noted
 
 
 def test_budgets_are_found_where_runs_crowd_and_nowhere_else():

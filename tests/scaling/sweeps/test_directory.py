@@ -12,6 +12,7 @@ from t5x_lite.scaling.spreadsheet import csv_text
 from t5x_lite.scaling.sweeps.directory import Outcome, SweepDirectory
 from t5x_lite.scaling.sweeps.recommend import recommend
 from t5x_lite.scaling.sweeps.table import is_sweep, read_table
+from t5x_lite.scaling.targets import Target
 from t5x_lite.training.configure import load_config
 from t5x_lite.training.feed.corpus import fingerprints_of, open_data
 from tests.runs import flags, write_text
@@ -139,11 +140,14 @@ def test_a_grid_of_models_to_start_from_uses_their_own_tokenizer(tmp_path, text_
 
 def test_a_recommendation_at_a_runs_size_and_budget_is_that_run(tmp_path, text_file):
     row = list(swept(tmp_path, text_file, Instant(), **ISOFLOP).values())[1]
-    advice = recommend(tmp_path, size=row.size * 1.05, budget=row.budget)
-    assert (advice.size, advice.tokens, advice.flops) == (row.size, row.tokens, row.flops)
-    assert row.batch_size != recommend(tmp_path, size=row.size, budget=row.budget, chips=24).batch_size == 24
-    advice.write(tmp_path / "best.json")
-    experiment = load_config(tmp_path / "best.json")
+    config, figures = recommend(tmp_path, "base", size=row.size * 1.05, budget=row.budget)
+    assert (figures.size, figures.tokens, figures.flops) == (row.size, row.tokens, row.flops)
+    config_there, there = recommend(
+        tmp_path, "base", size=row.size, budget=row.budget, target=Target("h100", 24)
+    )
+    assert row.batch_size != there.batch_size == 24
+    assert (config["mesh"]["data"], config_there["mesh"]["data"]) == (1, None)
+    experiment = load_config(config)
     assert experiment == load_config(row.folder / "given.json")
     assert (
         fingerprints_of(open_data(experiment), experiment)
@@ -156,7 +160,7 @@ def test_a_recommendation_imports_no_code_that_a_sweep_names(tmp_path, text_file
     file = tmp_path / "sweep.json"
     file.write_text(file.read_text().replace('"causal_lm"', '"their_module:Objective"'))
     with pytest.raises(InputError, match="code from outside"):
-        recommend(tmp_path, size=1e4, budget=1e9)
+        recommend(tmp_path, "base", size=1e4, budget=1e9)
 
 
 def test_a_dry_run_lists_cost_and_epochs_and_writes_nothing(tmp_path, text_file, capsys):
@@ -175,7 +179,7 @@ def test_a_dry_run_lists_cost_and_epochs_and_writes_nothing(tmp_path, text_file,
     assert (short["tokens"], short["status"], long["steps"]) == (5120, "pending", 4000)
     assert long["epochs"] == pytest.approx(100 * short["epochs"])
     assert json.loads(out)["flops_to_train"] == short["flops"] + long["flops"]
-    assert "1 run(s) repeat their data" in err
+    assert "1 run will repeat the data" in err
     assert not (tmp_path / "sweep").exists()
 
 

@@ -84,6 +84,12 @@ def sweep_command(workdir, text, **keys):
     return ["sweep", "--config=gpt2:tiny", *flags(text, **keys), f"--workdir={workdir}"]
 
 
+def test_a_launcher_that_cannot_work_is_refused_before_the_data_is_read(tmp_path, monkeypatch, capsys):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    assert main(sweep_command(tmp_path, "absent.txt", sweep__launcher="gpus", sweep__grid__seed=0)) == 2
+    assert "finds no GPU" in capsys.readouterr().err
+
+
 def test_a_runs_own_error_is_its_record_and_the_command_exits_with_1(tmp_path, text_file, monkeypatch):
     monkeypatch.setattr(runner, "LocalLauncher", lambda _: training())
     assert main(sweep_command(tmp_path, text_file, sweep__grid__mesh__tensor=-1)) == 1

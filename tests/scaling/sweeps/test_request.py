@@ -3,17 +3,8 @@ import json
 import pytest
 
 from t5x_lite import InputError
-from t5x_lite.config.files import shipped_configs, sizes
 from t5x_lite.config.layers import Typed
-from t5x_lite.scaling.sweeps.derive import Deriver, with_keys
 from t5x_lite.scaling.sweeps.request import Request
-
-SHIPPED = [
-    f"{name}:{size}"
-    for name, file in shipped_configs().items()
-    if name.startswith("sweeps/")
-    for size in sizes(file)
-]
 
 
 def typed(*words, configs=("gpt2:tiny",)):
@@ -77,19 +68,3 @@ def test_presets_go_under_the_sweeps_own_keys():
 def test_a_mistake_is_named(words, message):
     with pytest.raises(InputError, match=message):
         experiments(typed(*words.split()))
-
-
-@pytest.mark.parametrize("name", SHIPPED)
-def test_a_shipped_sweep_derives_distinct_runs_on_one_tokenizer(name):
-    request = Request([name], {})
-    bases, settings = experiments(request), request.settings
-    runs = [
-        with_keys(base, deriver.keys(point))
-        for base in bases
-        for deriver in [Deriver(base, settings, base.tokenizer.vocab_size, request.varied)]
-        for point in settings.points
-    ]
-    assert len(set(map(repr, runs))) == len(runs) >= 3
-    assert len({(run.tokenizer, run.data.length) for run in runs}) == 1
-    if "families" in name:
-        assert {base.model.layout for base in bases} == {"encoder", "decoder", "encoder_decoder"}

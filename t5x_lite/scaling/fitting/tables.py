@@ -5,9 +5,10 @@ from typing import NamedTuple
 
 from t5x_lite.scaling.fitting.forecast import METHODS
 from t5x_lite.scaling.fitting.law import CONSTANTS
-from t5x_lite.scaling.fitting.numbers import compact, scientific
 from t5x_lite.scaling.fitting.power_laws import AXES
 from t5x_lite.scaling.fitting.summary import Summary
+from t5x_lite.scaling.notation import compact, scientific
+from t5x_lite.wording import counted
 
 _INTERVAL = "95% interval"
 
@@ -45,8 +46,8 @@ def _law(summary: Summary) -> Table:
     ]
     if held := summary["holdout"]:
         remarks.append(
-            f"Fitted without the {held['runs']} largest runs (up to {held['reach']:.3g}× the compute of the rest), it "
-            f"misses them by {held['mean_error']:.2%} on average and {held['largest_error']:.2%} at most."
+            f"Fitted without the {counted(held['runs'], 'largest run')} (up to {held['reach']:.3g}× the compute of the "
+            f"rest), it is off there by {held['mean_error']:.2%} on average and {held['largest_error']:.2%} at most."
         )
     title = f"The law L = E + A/N^alpha + B/D^beta, from {summary['runs']} runs"
     return Table(title, ["constant", "value", _INTERVAL, "standard error"], rows, remarks)

@@ -1,6 +1,7 @@
-"""Tries each way of recommending a model on the largest IsoFLOP budget, knowing only the smaller ones."""
+"""How well a fit predicts the largest runs when it is made without them."""
 
 import contextlib
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -10,6 +11,29 @@ from t5x_lite.scaling.fitting.frontier import FEWEST_MINIMA, Frontier, fit_front
 from t5x_lite.scaling.fitting.isoflop import BUDGET_WIDTH, Curve
 from t5x_lite.scaling.fitting.law import Law, fit_law
 from t5x_lite.scaling.fitting.points import Points
+from t5x_lite.wording import counted
+
+_HELD_OUT_SHARE = 0.1
+
+
+@dataclass(frozen=True)
+class Holdout:
+    points: Points
+    errors: np.ndarray  # by what share each loss exceeds its prediction
+    reach: float  # the largest run's compute, as a multiple of the largest that was fitted
+
+
+def hold_out_largest(points: Points) -> Holdout:
+    """Holds out the costliest tenth of the runs, and any others of the same budget."""
+    is_held = points.flops > np.quantile(points.flops, 1 - _HELD_OUT_SHARE, method="higher") / BUDGET_WIDTH
+    held, rest = points[is_held], points[~is_held]
+    try:
+        law = fit_law(rest, resamples=0)
+    except NoFit:
+        raise NoFit(
+            f"The law is unchecked: without the {counted(len(held), 'largest run')}, the rest do not give one."
+        ) from None
+    return Holdout(held, law.errors(held), float(held.flops.max() / rest.flops.max()))
 
 
 class Backtest(NamedTuple):
@@ -26,7 +50,7 @@ class Backtest(NamedTuple):
 
 
 def backtest(points: Points, curves: list[Curve]) -> dict[str, Backtest]:
-    """By method. One that the smaller budgets cannot fit is left out."""
+    """Each method's recommendation for the largest IsoFLOP budget, if the smaller ones give one."""
     found = [(curve, curve.minimum) for curve in curves if curve.minimum]
     if len(found) < FEWEST_MINIMA:
         return {}

@@ -1,0 +1,49 @@
+"""Every shipped config resolves and plans, at each of its sizes."""
+
+import pytest
+
+from t5x_lite.config.files import shipped_configs, sizes
+from t5x_lite.scaling.plan import plan
+from t5x_lite.scaling.sweeps.derive import Deriver, with_keys
+from t5x_lite.scaling.sweeps.request import Request
+from t5x_lite.scaling.targets import find_target
+from t5x_lite.training.configure import load_config
+
+SHIPPED = {
+    name: [f"{name}:{size}" for size in sizes(file)] or [name] for name, file in shipped_configs().items()
+}
+SWEEPS = [config for name, configs in SHIPPED.items() if name.startswith("sweeps/") for config in configs]
+RUNS = [
+    pytest.param(config, marks=[] if config == configs[-1] else pytest.mark.slow)
+    for configs in SHIPPED.values()
+    for config in configs
+    if config not in SWEEPS
+]
+
+
+def assert_plans(experiment):
+    planned = plan(experiment, find_target("v5p-256")).figures
+    assert planned["fits"] and planned["hours"] > 0
+    assert sum(planned["parameters_by_part"].values()) == planned["training_parameters"] > 0
+
+
+@pytest.mark.parametrize("config", RUNS)
+def test_a_run_plans(config):
+    base = ["t5:base"] if config.startswith(("data/", "hardware/")) else []
+    assert_plans(load_config(*base, config))
+
+
+@pytest.mark.parametrize("config", SWEEPS)
+def test_a_sweep_derives_distinct_runs_on_one_tokenizer_and_its_extremes_plan(config):
+    request, runs = Request([config], {}), []
+    for case in request.cases():
+        base = request.experiment(*case)
+        deriver = Deriver(base, request.settings, base.tokenizer.vocab_size, request.varied)
+        own = [with_keys(base, deriver.keys(point)) for point in request.settings.points]
+        for run in own[:1] + own[1:][-1:]:
+            assert_plans(run)
+        runs += own
+    assert len(set(map(repr, runs))) == len(runs) >= 3
+    assert len({(run.tokenizer, run.data.length) for run in runs}) == 1
+    if "families" in config:
+        assert {run.model.layout for run in runs} == {"encoder", "decoder", "encoder_decoder"}

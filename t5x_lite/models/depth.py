@@ -19,22 +19,22 @@ KEPT = {
     "full": (),
 }
 
-# From a layer, its input, its index and its window, to its output and any arrays that it leaves as a note.
-ApplyLayer = Callable[[Block, Hidden, jax.Array, int | None], tuple[Hidden, Any]]
+# From a layer, its input, its index and its window, to its output.
+ApplyLayer = Callable[[Block, Hidden, jax.Array, int | None], Hidden]
 
 
 def run_layers(
     apply: ApplyLayer, layers: Block, x: Hidden, depth: int, settings: ModelSettings, first: int = 0
-) -> tuple[Hidden, Any]:
-    """Runs the layers from `first` up to `depth`. Gives the last output, and the layers' notes, stacked."""
+) -> Hidden:
+    """Runs the layers from `first` up to `depth`."""
     if first == depth:
-        return x, None
+        return x
     # Layers that differ in their band repeat with a period, so a scan runs over whole periods.
     period = (settings.attention == "banded" and settings.full_attention_every) or 1
     scanned = depth - (depth - first) % period if settings.scan_layers else first
 
-    def apply_at(place: int, layer: Block | None, x: Hidden, index: jax.Array) -> tuple[Hidden, Any]:
-        def run(layer: Any, x: Hidden, index: jax.Array) -> tuple[Hidden, Any]:
+    def apply_at(place: int, layer: Block | None, x: Hidden, index: jax.Array) -> Hidden:
+        def run(layer: Any, x: Hidden, index: jax.Array) -> Hidden:
             return apply(layer, x, index, settings.window_of(place))
 
         if settings.remat != "none":
@@ -43,12 +43,11 @@ def run_layers(
             run = jax.checkpoint(run, policy=policy, prevent_cse=True)
         return run(shared if layer is None else layer, x, index)
 
-    def apply_period(x: Hidden, inputs: tuple[list[Block | None], jax.Array]) -> tuple[Hidden, Any]:
-        (group, start), notes = inputs, []
+    def apply_period(x: Hidden, inputs: tuple[list[Block | None], jax.Array]) -> tuple[Hidden, None]:
+        group, start = inputs
         for place, layer in enumerate(group):
-            x, note = apply_at(first + place, layer, x, start + place)
-            notes.append(note)
-        return x, jax.tree.map(lambda *each: jnp.stack(each), *notes)
+            x = apply_at(first + place, layer, x, start + place)
+        return x, None
 
     shared = unstack(layers, 1)[0] if settings.share_layers else None
     # Casting whole stacks first halves what FSDP gathers, and the gradients that are stacked back.
@@ -57,17 +56,14 @@ def run_layers(
         if settings.share_layers
         else jax.tree.map(lambda w: w.astype(x.dtype) if w.ndim > 2 and w.dtype == jnp.float32 else w, layers)
     )
-    notes = []
     if scanned > first:
         slices = (slice(first + place, scanned, period) for place in range(period))
         groups = [jax.tree.map(itemgetter(each), own) for each in slices]
-        x, by_period = jax.lax.scan(apply_period, x, (groups, jnp.arange(first, scanned, period)))
-        notes.append(jax.tree.map(lambda each: jax.lax.collapse(each, 0, 2), by_period))
+        x, _ = jax.lax.scan(apply_period, x, (groups, jnp.arange(first, scanned, period)))
     rest = jax.tree.map(lambda w: w[scanned:depth], own)
     for index, layer in enumerate(unstack(rest, depth - scanned), start=scanned):
-        x, note = apply_at(index, layer, x, jnp.asarray(index))
-        notes.append(jax.tree.map(itemgetter(None), note))
-    return x, jax.tree.map(lambda *each: jnp.concatenate(each), *notes)
+        x = apply_at(index, layer, x, jnp.asarray(index))
+    return x
 
 
 def unstack(layers: Block | None, count: int) -> list[Block | None]:

@@ -77,14 +77,11 @@ def test_each_layer_runs_once_with_its_own_weights_index_and_band(scan, share, d
     )
 
     def record(layer, rows, index, window):
-        return jnp.concatenate(
-            [rows[1:], jnp.array([[layer["weight"], index, window or 0]], jnp.float32)]
-        ), index
+        return jnp.concatenate([rows[1:], jnp.array([[layer["weight"], index, window or 0]], jnp.float32)])
 
     layers = {"weight": 10 + np.arange(1 if share else depth, dtype=np.float32)}
-    rows, notes = quick_jit(lambda: run_layers(record, layers, jnp.zeros((depth, 3)), depth, settings))()
+    rows = quick_jit(lambda: run_layers(record, layers, jnp.zeros((depth, 3)), depth, settings))()
     assert rows.tolist() == [[10 if share else 10 + i, i, 5 if i % 3 else 0] for i in range(depth)]
-    assert notes.tolist() == list(range(depth))
 
 
 def random_keys(seed):

@@ -60,25 +60,22 @@ def test_an_hourglass_pools_whole_groups_of_each_document(layout):
 def funnel(model, ids):
     """An encoder's hourglass for one document, written with reshapes."""
     stack, whole = model.encoder, Inputs(ids)
-    x, _ = stack.run(range(1), model.embed(whole), whole, None, None)
+    x = stack.run(range(1), model.embed(whole), whole, None, None)
     pooled = x.reshape(len(ids), -1, 3, x.shape[-1]).mean(2)
-    pooled, _ = stack.run(range(1, 2), pooled, Inputs(ids[:, ::3]), None, None)
-    return stack.leave(stack.run(range(2, 3), x + pooled.repeat(3, 1), whole, None, None)[0], None)
+    pooled = stack.run(range(1, 2), pooled, Inputs(ids[:, ::3]), None, None)
+    return stack.leave(stack.run(range(2, 3), x + pooled.repeat(3, 1), whole, None, None), None)
 
 
 @pytest.mark.slow
-def test_an_hourglass_averages_repeats_and_keeps_every_layers_output():
+def test_an_hourglass_averages_and_repeats():
     networks, weights = small_network(**HOURGLASS, layout="encoder")
     inputs = Inputs(random_ids(2, 9))
 
     def outputs(weights):
         model = networks.bind(weights)["model"]
-        _, kept = model.encoder.transform(model.embed(inputs), inputs, None, None, keep=True)
-        return model(inputs), funnel(model, inputs.ids), model.encoder.leave(kept, None)
+        return model(inputs), funnel(model, inputs.ids)
 
-    ours, expected, kept = quick_jit(outputs)(weights)
-    assert kept.shape == (3, 2, 9, 8)
-    assert_trees_close([ours, kept[-1]], [expected, expected])
+    assert_trees_close(*quick_jit(outputs)(weights))
 
 
 @pytest.mark.slow

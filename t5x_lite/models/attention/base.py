@@ -46,6 +46,9 @@ class View:
     learned_bias: bool = False
     distances: Float[Array, "distances embed"] | None = None  # a vector for each, in attention that wants one
 
+    def banded(self, window: int | None) -> "View":
+        return replace(self, mask=replace(self.mask, window=window))
+
 
 class Attention(nnx.Module):
     lacks: ClassVar[Lacks] = {}  # what the pattern cannot serve, and why

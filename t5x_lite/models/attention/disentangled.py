@@ -3,7 +3,6 @@
 import functools
 
 import jax.numpy as jnp
-from jaxtyping import Array, Float
 
 from t5x_lite.kernels.attention.relative_bias import spread
 from t5x_lite.kernels.dropout import Seeds
@@ -30,12 +29,6 @@ class Disentangled(DistanceAttention):
             self.key.bias = None
 
     def mix(self, query: Heads, key: Heads, value: Heads, view: View, seeds: Seeds | None) -> Heads:
-        weights = self.weights(query, key, view, seeds).astype(value.dtype)
-        return jnp.einsum("bhqk,bkhd->bqhd", weights, self.for_each_head(value))
-
-    def weights(
-        self, query: Heads, key: Heads, view: View, seeds: Seeds | None = None
-    ) -> Float[Array, "batch heads length length"]:
         assert view.distances is not None, "a stack gives this attention its vectors of distance"
         settings, length, key = self.settings, query.shape[1], self.for_each_head(key)
         vectors = view.distances.astype(query.dtype)
@@ -51,7 +44,8 @@ class Disentangled(DistanceAttention):
         ) * (settings.attention_scale * _TERMS**-0.5)
         if view.bias is not None:
             logits += spread(view.bias, length)
-        return self.softmax(logits, jnp.arange(length)[None], view.mask, seeds)
+        weights = self.softmax(logits, jnp.arange(length)[None], view.mask, seeds).astype(value.dtype)
+        return jnp.einsum("bhqk,bkhd->bqhd", weights, self.for_each_head(value))
 
     @classmethod
     def mixing_flops(

@@ -1,6 +1,5 @@
 """Longformer (Beltagy et al. 2020): a sliding window, and global tokens that have projections of their own."""
 
-from dataclasses import replace
 from typing import ClassVar
 
 import jax.numpy as jnp
@@ -34,9 +33,9 @@ class Longformer(Attention):
     def mix(self, query: Heads, key: Heads, value: Heads, view: View, seeds: Seeds | None) -> Heads:
         """Over the window and the global tokens, in one softmax."""
         settings, length, count = self.settings, query.shape[1], self.settings.global_tokens
-        banded = replace(view.mask, window=settings.window)
+        banded = view.banded(settings.window)
         if not count:
-            return super().mix(query, key, value, replace(view, mask=banded), seeds)
+            return super().mix(query, key, value, banded, seeds)
         start, stop = view.mask.key_ranges(length, length)
         size = min(64 if devices.platform() == "cpu" else 128, max(settings.window - 1, 8))
 
@@ -52,7 +51,7 @@ class Longformer(Attention):
             key,
             value,
             jnp.concatenate([jnp.broadcast_to(near, (len(far), *near.shape)), far], axis=-1)[:, None],
-            [banded.key_ranges(length, length), (start, jnp.minimum(start + count, stop))],
+            [banded.mask.key_ranges(length, length), (start, jnp.minimum(start + count, stop))],
             size=size,
             scale=settings.attention_scale,
             dropout_rate=settings.attention_dropout_rate,

@@ -10,8 +10,8 @@ from t5x_lite.models.settings.core import CoreKeys
 class PatternKeys(CoreKeys):
     attention: str = key(
         "full",
-        "The pattern of self-attention: `full`, `banded`, `dilated`, `longformer`, `bigbird`, `linformer` or "
-        "`performer`.",
+        "The pattern of self-attention: `full`, `banded`, `dilated`, `longformer`, `bigbird`, `linformer`, "
+        "`performer`, `transformer_xl` or `disentangled` (DeBERTa).",
     )
     window: int = key(
         256,

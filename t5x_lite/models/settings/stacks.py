@@ -1,4 +1,4 @@
-"""The keys of `model` for the hourglass stack, and for attention that scores by distance."""
+"""The keys of `model` for kinds of stack, and for attention that scores by distance."""
 
 from dataclasses import dataclass
 

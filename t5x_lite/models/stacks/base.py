@@ -6,7 +6,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
-from jaxtyping import Array, Float
 
 from t5x_lite.kernels.attention.mask import Mask
 from t5x_lite.kernels.dropout import Seeds, branch, dropout
@@ -59,33 +58,20 @@ class Stack(nnx.Module):
         self, x: Hidden, inputs: Inputs, seeds: Seeds | None, encoded: Encoded | None = None
     ) -> Hidden:
         x = self.enter(x, inputs, inputs.positions(), seeds)
-        return self.leave(self.transform(x, inputs, seeds, encoded)[0], seeds)
+        return self.leave(self.transform(x, inputs, seeds, encoded), seeds)
 
-    def transform(
-        self, x: Hidden, inputs: Inputs, seeds: Seeds | None, encoded: Encoded | None, *, keep: bool = False
-    ) -> tuple[Hidden, Float[Array, "layers batch length embed"] | None]:
-        """Through all the layers. With `keep`, each one's output is returned too."""
-        return self.run(range(self.depth), x, inputs, seeds, encoded, keep=keep)
+    def transform(self, x: Hidden, inputs: Inputs, seeds: Seeds | None, encoded: Encoded | None) -> Hidden:
+        """Through all the layers."""
+        return self.run(range(self.depth), x, inputs, seeds, encoded)
 
     def run(
-        self,
-        layers: range,
-        x: Hidden,
-        inputs: Inputs,
-        seeds: Seeds | None,
-        encoded: Encoded | None,
-        *,
-        keep: bool = False,
-    ) -> tuple[Hidden, Float[Array, "layers batch length embed"] | None]:
+        self, layers: range, x: Hidden, inputs: Inputs, seeds: Seeds | None, encoded: Encoded | None
+    ) -> Hidden:
         """Through some consecutive layers."""
         view, cross_view = self.view(inputs), self.cross_view(inputs, encoded)
 
-        def apply(
-            layer: Block, x: Hidden, index: jax.Array, window: int | None
-        ) -> tuple[Hidden, Hidden | None]:
-            banded = replace(view, mask=replace(view.mask, window=window))
-            x = layer(x, banded, cross_view, branch(seeds, 2 + index))
-            return x, x if keep else None
+        def apply(layer: Block, x: Hidden, index: jax.Array, window: int | None) -> Hidden:
+            return layer(x, view.banded(window), cross_view, branch(seeds, 2 + index))
 
         return run_layers(apply, self.layers, x, layers.stop, self.settings, layers.start)
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Int
 
 from t5x_lite.kernels.dropout import Seeds
 from t5x_lite.models.inputs import Inputs
@@ -20,19 +20,12 @@ from t5x_lite.parallel.sharding import constrain
 
 
 class Hourglass(Stack):
-    def transform(
-        self, x: Hidden, inputs: Inputs, seeds: Seeds | None, encoded: Encoded | None, *, keep: bool = False
-    ) -> tuple[Hidden, Float[Array, "layers batch length embed"] | None]:
+    def transform(self, x: Hidden, inputs: Inputs, seeds: Seeds | None, encoded: Encoded | None) -> Hidden:
         middle = _middle(self.settings, self.depth)
         groups = _group(inputs, self.settings.pool_size, causal=self.causal)
-        run = functools.partial(self.run, seeds=seeds, encoded=encoded, keep=keep)
-        x, before = run(range(middle.start), x, inputs)
-        pooled, within = run(middle, groups.pool(x), groups.inputs)
-        out, after = run(range(middle.stop, self.depth), x + groups.expand(pooled), inputs)
-        if within is None:
-            return out, None
-        expanded = jnp.stack([x + groups.expand(each) for each in within])
-        return out, jnp.concatenate([part for part in (before, expanded, after) if part is not None])
+        x = self.run(range(middle.start), x, inputs, seeds, encoded)
+        pooled = self.run(middle, groups.pool(x), groups.inputs, seeds, encoded)
+        return self.run(range(middle.stop, self.depth), x + groups.expand(pooled), inputs, seeds, encoded)
 
     @classmethod
     def lengths(cls, settings: ModelSettings, depth: int, length: int) -> list[int]:

@@ -33,17 +33,14 @@ class MaskDecoder(nnx.Module):
     def __call__(self, encoder: Stack, x: Hidden, inputs: Inputs, seeds: Seeds | None) -> Hidden:
         """In place of `encoder(x, inputs, seeds)`."""
         settings, last, positions = encoder.settings, encoder.depth - 1, inputs.positions()
-        x, _ = encoder.run(range(last), encoder.enter(x, inputs, positions, seeds), inputs, seeds, None)
-        view = encoder.view(inputs)
-        view = replace(view, mask=replace(view.mask, window=settings.window_of(last)))
+        x = encoder.run(range(last), encoder.enter(x, inputs, positions, seeds), inputs, seeds, None)
+        view = encoder.view(inputs).banded(settings.window_of(last))
 
-        def apply(layer: Block, queries: Hidden, index: jax.Array, _: int | None) -> tuple[Hidden, None]:
+        def apply(layer: Block, queries: Hidden, index: jax.Array, _: int | None) -> Hidden:
             memory = x if settings.norm_place == "post" else layer.attention_norm(x)
-            return layer(queries, replace(view, memory=memory), None, branch(seeds, 2 + last + index)), None
+            return layer(queries, replace(view, memory=memory), None, branch(seeds, 2 + last + index))
 
-        layer, repeating = (
-            jax.tree.map(lambda w: w[-1:], encoder.layers),
-            replace(settings, share_layers=True),
-        )
-        hidden, _ = run_layers(apply, layer, self.positions.embed(x, positions), PASSES, repeating)
+        layer = jax.tree.map(lambda w: w[-1:], encoder.layers)
+        repeating = replace(settings, share_layers=True)
+        hidden = run_layers(apply, layer, self.positions.embed(x, positions), PASSES, repeating)
         return encoder.leave(hidden, seeds)

@@ -90,3 +90,24 @@ def test_gpt2s_scheme_shrinks_only_what_writes_to_the_residual_stream():
         "m.decoder.layers.attention.output.kernel": 0.005,
         "m.decoder.layers.mlp.down.kernel": 0.005,
     }
+
+
+def primed(**keys):
+    settings = small_settings(layout="encoder_decoder", positions="relative", primed_attention=True, **keys)
+    return Networks({"m": Transformer(settings)})
+
+
+def test_primed_relative_bias_fades_with_distance_fastest_in_the_first_head():
+    networks, distances = primed(), np.arange(-5, 6)
+    model = networks.bind({name: weight.mean for name, weight in networks.weights.items()})["m"]
+    fading = -np.outer([1, 1 / 16], abs(distances))
+    np.testing.assert_allclose(model.encoder.positions.bias(distances), fading)
+    np.testing.assert_allclose(model.decoder.positions.bias(distances[:6]), fading[:, :6])
+
+
+def test_primed_cross_attention_gives_a_token_like_the_query_a_logit_of_6():
+    weights, x = primed(d_model=128).weights, np.random.default_rng(0).standard_normal((200, 128))
+    names = [f"m.decoder.layers.cross_attention.{part}.kernel" for part in ("query", "key")]
+    query, key = (x @ np.asarray(weights[name].draw(0, name))[0, :, :64] for name in names)
+    logits = query @ key.T / 8
+    assert (np.diag(logits).mean(), np.roll(logits, 1, 0).diagonal().mean()) == pytest.approx((6, 0), abs=0.4)

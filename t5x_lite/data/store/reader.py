@@ -7,7 +7,7 @@ import numpy as np
 
 from t5x_lite.data.store import layout
 from t5x_lite.data.store.files import ShardedArray, damaged, file_sizes, read_json
-from t5x_lite.errors import InputError
+from t5x_lite.storage.manifests import check_format
 from t5x_lite.storage.paths import AnyPath
 
 
@@ -20,11 +20,7 @@ class TokenStore:
         path = self.folder / layout.MANIFEST
         manifest = read_json(path)
         try:
-            if manifest["format"] > layout.FORMAT:
-                raise InputError(
-                    f"The token store {folder} has format {manifest['format']}, and this t5x-lite reads up "
-                    f"to {layout.FORMAT}. Upgrade t5x-lite."
-                )
+            check_format(f"The token store {folder}", manifest["format"], layout.FORMAT)
             self.fingerprint: str = manifest["fingerprint"]
             self.tokenizer_fingerprint: str = manifest["tokenizer"]
             self.vocabulary_size: int = manifest["vocabulary_size"]

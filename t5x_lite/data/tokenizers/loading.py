@@ -15,6 +15,7 @@ from t5x_lite.data.tokenizers.pipeline import Json, Pipeline
 from t5x_lite.data.tokenizers.saving import FORMAT_KEY, FORMAT_VERSION
 from t5x_lite.data.tokenizers.settings import TokenizerSettings
 from t5x_lite.errors import InputError
+from t5x_lite.storage.manifests import check_format
 from t5x_lite.storage.paths import AnyPath, as_path
 
 _MAIN_FILES = (
@@ -32,8 +33,7 @@ def load_tokenizer(path: str | AnyPath) -> Tokenizer:
     place, file = _locate(str(path))
     # The configs beside a file of another name may well belong to something else.
     config = _read_configs(place, file) if file.name in _MAIN_FILES else {}
-    if (version := config.get(FORMAT_KEY, FORMAT_VERSION)) != FORMAT_VERSION:
-        raise InputError(f"{path} has tokenizer format {version}, which is too new. Upgrade t5x-lite.")
+    check_format(f"The tokenizer {path}", config.get(FORMAT_KEY, FORMAT_VERSION), FORMAT_VERSION)
     try:
         pipeline = _read(place, file, config)
         apply_config(pipeline, config)

@@ -26,8 +26,8 @@ def folder(tmp_path, numbered_words):
     return open_with(numbered_words, source).stores["train"].folder
 
 
-def test_format_1_is_pinned(folder):
-    """If this fails, stores that users have kept would be misread."""
+def test_what_is_written_is_format_1(folder):
+    """If this fails, the store needs a new format number."""
     manifest = json.loads((folder / "store.json").read_text())
     assert (manifest["format"], manifest["dtype"], manifest["candidates"]) == (1, "<u2", 300)
     assert np.fromfile(folder / "shard-00000.tokens", "<u2").tolist() == sum(random_documents(300), [])  # noqa: RUF017

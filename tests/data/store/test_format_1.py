@@ -1,0 +1,53 @@
+"""A token store and tokenizers as the first release wrote them. Never remake them: each later one must open them."""
+
+import json
+import tarfile
+from pathlib import Path
+
+import pytest
+
+from t5x_lite.data.corpus import open_corpus
+from t5x_lite.data.settings import DataSettings
+from t5x_lite.data.tokenizers.loading import load_tokenizer
+from t5x_lite.data.tokenizers.settings import TokenizerSettings
+from t5x_lite.data.window import WindowSpec
+from tests.data.corpora import stored_documents
+
+
+@pytest.fixture(scope="module")
+def stored(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("format_1")
+    with tarfile.open(Path(__file__).with_name("format_1.tar.xz")) as archive:
+        archive.extraction_filter = getattr(tarfile, "data_filter", None)  # early Python 3.11 lacks it
+        archive.extractall(folder)
+    return folder
+
+
+def test_the_store_gives_its_text_split_and_stream(stored):
+    """It has two shards and two pages. The text's last line was dropped as a duplicate."""
+    corpus = open_corpus(DataSettings(train=str(stored / "store")), TokenizerSettings())
+    texts = [json.loads(line)["text"] for line in (stored / "text.jsonl").read_bytes().splitlines()]
+    store = corpus.stores["train"]
+    assert list(map(corpus.tokenizer.decode, stored_documents(store))) == texts[:-1]
+    assert store.origin(299) == ("text.jsonl", 300)
+    assert (corpus.train_tokens, corpus.held_out_tokens) == (2312, 264)
+    assert corpus.fingerprint == "52d8d8fce0257bcd1fffcc2448f64282"
+    window = corpus.stream(WindowSpec(8, suffix=(1,)), seed=0)[5]
+    assert window.tokens.tolist() == [277, 268, 266, 264, 1, 309, 305, 304]
+
+
+@pytest.mark.parametrize(
+    ("kind", "fingerprint", "ids", "sentinels"),
+    [
+        ("unigram", "c34eb7fe8ddea8b0", [268, 265, 309, 291, 301, 286, 285, 41], (311, 310)),
+        ("bpe", "e05304f7f8bdd36a", [283, 276, 285, 279, 283, 302, 291, 307, 308, 41], (311, 310)),
+        ("byte_bpe", "3535cf9e8650533e", [276, 76, 279, 228, 74, 72, 77, 135, 110, 8], (311, 310)),
+        ("wordpiece", "386b4126f36c560c", [182, 173, 138, 44, 49, 70, 72], (219, 218)),
+    ],
+)
+def test_a_tokenizer_keeps_its_ids_and_fingerprint(stored, kind, fingerprint, ids, sentinels):
+    tokenizer = load_tokenizer(stored / "tokenizers" / kind)
+    assert tokenizer.encode("the old café!") == ids
+    assert tokenizer.decode(ids) == "the old café!"
+    assert tokenizer.vocabulary.sentinels == sentinels
+    assert tokenizer.fingerprint.startswith(fingerprint)  # or no stored run would resume

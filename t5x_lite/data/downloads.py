@@ -1,5 +1,6 @@
 """Finds a model's files in a folder, in a bucket or on the Hugging Face hub."""
 
+import contextlib
 import re
 from pathlib import Path
 
@@ -63,12 +64,18 @@ def _fetch_from_hub(name: str, filename: str) -> Path | None:
     refused = _status(problem) in (401, 403, 404)
     if isinstance(problem, errors.GatedRepoError):
         raise InputError(f"{name} is gated. Accept its terms on the hub, then run `hf auth login`.")
-    # Mirrors refuse what they lack, and offline the cache is all that there is.
-    if refused or isinstance(problem, errors.OfflineModeIsEnabled):
-        if any(isinstance(hub.try_to_load_from_cache(name, file), str) for file in _LANDMARKS):
-            return None
-        if refused and any(_look_up(name, file) is None for file in _LANDMARKS if file != filename):
-            return None
+    # A mirror refuses what it lacks, of which the hub's cache keeps no note for the days without a network.
+    note = cache_folder("downloads") / f"{digest_of(name, filename)}.absent"
+    is_cached = any(isinstance(hub.try_to_load_from_cache(name, file), str) for file in _LANDMARKS)
+    if refused and (
+        is_cached or any(_look_up(name, file) is None for file in _LANDMARKS if file != filename)
+    ):
+        with contextlib.suppress(OSError):
+            note.touch()
+        return None
+    # In offline mode, the cache is all that there is.
+    if not refused and (note.exists() or (is_cached and isinstance(problem, errors.OfflineModeIsEnabled))):
+        return None
     if refused:
         raise InputError(
             f"{name} is neither a folder nor a model that the Hugging Face hub serves. "

@@ -48,6 +48,7 @@ def stop_hub(tmp_path, monkeypatch):
         constants, "HUGGINGFACE_CO_URL_TEMPLATE", address + "/{repo_id}/resolve/{revision}/{filename}"
     )
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setenv("T5X_LITE_CACHE", str(tmp_path / "ours"))
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
     monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
     monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
@@ -66,10 +67,11 @@ def test_a_file_that_is_missing_is_none(name, stop_hub):
     assert fetch(name, "vocab.txt").read_bytes() == FILES["vocab.txt"]
 
 
-def test_what_was_loaded_once_loads_without_a_network(stop_hub):
-    fingerprint = load_tokenizer("a/model").fingerprint
+@pytest.mark.parametrize("name", ["a/model", "a/mirrored"])
+def test_what_was_loaded_once_loads_without_a_network(name, stop_hub):
+    fingerprint = load_tokenizer(name).fingerprint
     stop_hub()
-    assert load_tokenizer("a/model").fingerprint == fingerprint
+    assert load_tokenizer(name).fingerprint == fingerprint
 
 
 def test_offline_mode_takes_the_cache_as_complete(stop_hub, monkeypatch):

@@ -2,12 +2,9 @@
 
 import dataclasses
 import functools
-import logging
-import shutil
 from collections import Counter
 from dataclasses import dataclass
 
-from t5x_lite.config.cache import shared_folder
 from t5x_lite.data import overlap
 from t5x_lite.data.cleaning import Cleaner
 from t5x_lite.data.hashing import digest_of
@@ -17,18 +14,14 @@ from t5x_lite.data.sources.discovery import find_parts
 from t5x_lite.data.sources.part import Part
 from t5x_lite.data.store import layout
 from t5x_lite.data.store.catalog import reading_key
-from t5x_lite.data.store.files import read_json, write_json
 from t5x_lite.data.store.prepare import SHARD_BYTES, Progress, no_text, prepare_store
 from t5x_lite.data.store.reader import TokenStore
+from t5x_lite.data.tokenizer_cache import cached_tokenizer
 from t5x_lite.data.tokenizers.base import Tokenizer
 from t5x_lite.data.tokenizers.loading import extend_tokenizer, load_tokenizer
 from t5x_lite.data.tokenizers.settings import TokenizerSettings
 from t5x_lite.errors import InputError
-from t5x_lite.storage.bucket_path import BucketPath
-from t5x_lite.storage.locks import exclusively
-from t5x_lite.storage.paths import AnyPath, as_path
-
-logger = logging.getLogger(__name__)
+from t5x_lite.storage.paths import as_path
 
 
 @dataclass(frozen=True)
@@ -75,7 +68,9 @@ class Inputs:
             return extend_tokenizer(load_tokenizer(settings.path), settings)
         if stores:
             return extend_tokenizer(load_tokenizer(str(stores[0].folder / layout.TOKENIZER)), settings)
-        return extend_tokenizer(self._trained_tokenizer(settings, sentinels), settings)
+        stamps = {name: [part.stamp() for part in source.parts] for name, source in self.train.items()}
+        stamp = digest_of(reading_key(self._data), self._data.weights, self._data.temperature, stamps)
+        return extend_tokenizer(cached_tokenizer(settings, sentinels, stamp, self.sample), settings)
 
     def sample(self, budget: int) -> list[str]:
         """About `budget` bytes of the training text, with each source at its share of the mixture."""
@@ -94,32 +89,6 @@ class Inputs:
                     raise no_text(source.key, counts)
                 texts += sample
         return texts
-
-    def _trained_tokenizer(self, settings: TokenizerSettings, sentinels: int) -> Tokenizer:
-        """Cached by the sample's content, and found again by the files' stamps without reading them."""
-        from t5x_lite.data.tokenizers.training import train_tokenizer
-
-        data, cache = self._data, shared_folder("tokenizers")
-        recipe = digest_of(dataclasses.asdict(settings), sentinels)
-        stamps = {name: [part.stamp() for part in source.parts] for name, source in self.train.items()}
-        alias = cache / f"{digest_of(recipe, reading_key(data), data.weights, data.temperature, stamps)}.json"
-
-        def cached() -> AnyPath | None:
-            return folder if alias.is_file() and _is_saved(folder := cache / read_json(alias)) else None
-
-        if not cached():
-            with exclusively(shared_folder("locks") / alias.stem, "training the tokenizer"):
-                if not cached():
-                    texts = self.sample(settings.sample_size())
-                    folder = cache / digest_of(recipe, texts)
-                    with exclusively(shared_folder("locks") / folder.name, "training the tokenizer"):
-                        if not _is_saved(folder):
-                            logger.info(
-                                "Training a %s tokenizer of %d ids.", settings.kind, settings.vocab_size
-                            )
-                            _save_whole(train_tokenizer(texts, settings, sentinels=sentinels), folder)
-                    write_json(alias, folder.name)
-        return load_tokenizer(str(cached()))
 
     def stores(self, tokenizer: Tokenizer) -> tuple[dict[str, TokenStore], dict[str, TokenStore]]:
         """The training and the held-out sources as stores. Prepares whatever the cache lacks."""
@@ -154,21 +123,6 @@ class Inputs:
 
 def _no_progress(label: str, done: int, total: int) -> None:
     pass
-
-
-def _is_saved(folder: AnyPath) -> bool:
-    return (folder / "tokenizer.json").is_file()  # it is written last
-
-
-def _save_whole(tokenizer: Tokenizer, folder: AnyPath) -> None:
-    if isinstance(folder, BucketPath):
-        tokenizer.save(folder)
-        return
-    partial = folder.with_suffix(".partial")
-    shutil.rmtree(partial, ignore_errors=True)
-    partial.mkdir()
-    tokenizer.save(partial)
-    partial.rename(folder)
 
 
 def _check_tokenizer(key: str, store: TokenStore, tokenizer: Tokenizer) -> None:

@@ -1,0 +1,46 @@
+"""Trains a tokenizer once for each text and settings, however many runs ask for it."""
+
+import dataclasses
+import logging
+from collections.abc import Callable
+
+from t5x_lite.config.cache import shared_folder
+from t5x_lite.data.hashing import digest_of
+from t5x_lite.data.store.files import read_json, write_json
+from t5x_lite.data.tokenizers.base import Tokenizer
+from t5x_lite.data.tokenizers.loading import load_tokenizer
+from t5x_lite.data.tokenizers.settings import TokenizerSettings
+from t5x_lite.storage.locks import exclusively
+from t5x_lite.storage.paths import AnyPath
+
+logger = logging.getLogger(__name__)
+
+
+def cached_tokenizer(
+    settings: TokenizerSettings, sentinels: int, stamp: str, sample: Callable[[int], list[str]]
+) -> Tokenizer:
+    """Kept by the sample's content, and found again by the text's `stamp` without reading the text."""
+    from t5x_lite.data.tokenizers.training import train_tokenizer
+
+    cache, locks = shared_folder("tokenizers"), shared_folder("locks")
+    recipe = digest_of(dataclasses.asdict(settings), sentinels)
+    alias = cache / f"{digest_of(recipe, stamp)}.json"
+
+    def cached() -> AnyPath | None:
+        return folder if alias.is_file() and _is_saved(folder := cache / read_json(alias)) else None
+
+    if not cached():
+        with exclusively(locks / alias.stem, "training the tokenizer"):
+            if not cached():
+                texts = sample(settings.sample_size())
+                folder = cache / digest_of(recipe, texts)
+                with exclusively(locks / folder.name, "training the tokenizer"):
+                    if not _is_saved(folder):
+                        logger.info(f"Training a {settings.kind} tokenizer of {settings.vocab_size:,} ids.")
+                        train_tokenizer(texts, settings, sentinels=sentinels).save(folder)
+                write_json(alias, folder.name)
+    return load_tokenizer(str(cached()))
+
+
+def _is_saved(folder: AnyPath) -> bool:
+    return (folder / "tokenizer.json").is_file()  # it is written last, and whole

@@ -75,7 +75,7 @@ def read_labelled(
         texts = named or _find_texts(columns, label)
         if task and len(texts) != len(task.fields):
             raise columns.cannot_tell(f"{glue}'s {' and '.join(task.fields)}", "text_columns")
-        columns.announce(text=texts, label=[label])
+        columns.assign(text=texts, label=[label])
         examples += examples_of(rows, functools.partial(_labelled, texts, label, task), settings)
     for example in examples:
         if len(example.texts) != len(examples[0].texts):

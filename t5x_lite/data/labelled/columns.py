@@ -3,6 +3,7 @@
 import logging
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import combinations
 from typing import Any
 
 from t5x_lite.data.labelled.rows import Row, examples_of
@@ -84,7 +85,14 @@ class Columns:
         )
         return not are_labels and 3 * sum(bool(PROSE.search(value)) for value in values) > len(values)
 
-    def announce(self, **roles: Sequence[str]) -> None:
+    def assign(self, **roles: Sequence[str]) -> None:
+        """Refuses a column that has two roles, from which a model would learn to copy, and logs the roles."""
+        for (role, names), (other, others) in combinations(roles.items(), 2):
+            if both := set(names) & set(others):
+                raise InputError(
+                    f"The column {min(both)!r} of {self.path} would be both the {role} and the {other}. "
+                    f"Name another with objective.{other}_column."
+                )
         if "-of-" not in self.path.name or "-00000-of-" in self.path.name:  # once for all of a set's shards
             found = (f"{role} {' and '.join(map(repr, names))}" for role, names in roles.items() if names)
             logger.info("Columns of %s: %s.", self.path.name, ", ".join(found))

@@ -51,7 +51,8 @@ def conll_rows(
     if lines[0] and len(lines[0][0]) == width and settings.header is not False and is_header(lines[0][0]):
         names, sentences[0] = lines[0][0], sentences[0][1:]
         word = next(place for place, name in enumerate(names) if plain_name(name) in WORD_NAMES)
-        tag = next((place for place, name in enumerate(names) if plain_name(name) in TAG_NAMES), tag)
+        tags = (place for place, name in enumerate(names) if plain_name(name) in TAG_NAMES)
+        tag = next(tags, tag - (word == tag))
     elif is_numbered and width == len(_CONLL_U):
         names, tag = _CONLL_U, _CONLL_U.index("upos")
     columns = Columns(path, [dict.fromkeys(names)])
@@ -62,7 +63,13 @@ def conll_rows(
         return numbers.index(name) if name in numbers else names.index(columns.named(name, key))
 
     word, tag = place(word_column, "word_column", word), place(tag_column, "tag_column", tag)
-    columns.announce(word=[names[word]], tag=[names[tag]])
+    words = [cells[word] for own in lines for cells in own if len(cells) == width]
+    if len(sentences) == 1 and 2 * sum(" " in each for each in words) > len(words):
+        raise InputError(
+            f"{path} has a text on each line, where CoNLL's form has a word. For a label on each text, use "
+            "--config finetune/classify."
+        )
+    columns.assign(word=[names[word]], tag=[names[tag]])
     for sentence in sentences:
         kept = [line for line in sentence if not (is_numbered and _is_no_word(line))]
         if kept:

@@ -2,6 +2,7 @@
 
 import logging
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Collection, Sequence
 
@@ -14,7 +15,7 @@ from t5x_lite.wording import listed
 
 logger = logging.getLogger(__name__)
 
-_NUMBER = re.compile(r"[-+]?(\d+[.,]?\d*|\.\d+)([eE][-+]?\d+)?", re.ASCII)
+_NUMBER = re.compile(r"[-+]?(\d+([.,]\d*)?|\.\d+)([eE][-+]?\d+)?", re.ASCII)
 _WHOLE = re.compile(r"[-+]?[0-9]+")
 _FEW_LABELS = 20
 
@@ -47,11 +48,11 @@ def scores(examples: Sequence[Labelled]) -> np.ndarray:
 
 
 def find_labels(examples: Sequence[Labelled]) -> tuple[str, ...]:
-    """In order, numbers by value. Spellings that differ only in case are one label."""
+    """In order, numbers by value. Spellings that fold alike are one label."""
     _check_for_strays(examples)
     spellings: dict[str, str] = {}
     for label, _ in Counter(example.label for example in examples).most_common():
-        if (usual := spellings.setdefault(label.casefold(), label)) != label:
+        if (usual := spellings.setdefault(_folded(label), label)) != label:
             logger.warning(f"{shown(label)} counts as {shown(usual)}. To keep both, set objective.labels.")
     labels = in_order(spellings.values())
     if len(labels) == 1:
@@ -64,11 +65,16 @@ def find_labels(examples: Sequence[Labelled]) -> tuple[str, ...]:
             f"Nearly every example has a label of its own, such as {shown(examples[0].label)} at "
             f"{examples[0].where}. Check objective.label_column, or for scores set objective.regression=True."
         )
-    counts = Counter(example.label.casefold() for example in examples)
-    lone = [example for example in examples if counts[example.label.casefold()] == 1]
+    counts = Counter(_folded(example.label) for example in examples)
+    lone = [example for example in examples if counts[_folded(example.label)] == 1]
     if lone and len(examples) > _FEW_LABELS * len(labels):
         logger.warning(f"{lone[0].where} alone has the label {shown(lone[0].label)}. Is it a typing mistake?")
     return labels
+
+
+def _folded(label: str) -> str:
+    """Without what typing varies: case, width, a full stop, and whether an accent is a character of its own."""
+    return unicodedata.normalize("NFKC", label).casefold().removesuffix(".")
 
 
 def _check_for_strays(examples: Sequence[Labelled]) -> None:
@@ -95,13 +101,13 @@ def label_ids(examples: Sequence[Labelled], labels: Sequence[str]) -> np.ndarray
 
 
 def label_index(labels: Sequence[str], written: Collection[str]) -> dict[str, int]:
-    """The place in `labels` of each written label that has one: by name, in any case, or by number."""
-    places = {label.casefold(): place for place, label in enumerate(labels)}
+    """The place in `labels` of each written label that has one: by name, in any spelling, or by number."""
+    places = {_folded(label): place for place, label in enumerate(labels)}
     places |= {label: place for place, label in enumerate(labels)}
     # Among labels that are names or numbers themselves, a stray number is a mistake.
     if all(map(_WHOLE.fullmatch, written)) and not any(map(_WHOLE.fullmatch, labels)):
         places = {str(place): place for place in range(len(labels))}
-    found = {label: places.get(label, places.get(label.casefold())) for label in written}
+    found = {label: places.get(label, places.get(_folded(label))) for label in written}
     return {label: place for label, place in found.items() if place is not None}
 
 

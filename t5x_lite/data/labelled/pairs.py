@@ -57,10 +57,8 @@ def read_pairs(
         target = target or _find_target(columns, list(slots.values()), settings)
         if "source" in names and not source:
             slots["source"] = _find_source(columns, target, *slots.values())
-        if target in slots.values():
-            raise InputError(f"The column {target!r} of {path} would be both the source and the target.")
         if {*slots.values(), target} != {"source", "target"}:
-            columns.announce(source=list(slots.values()), target=[target])
+            columns.assign(source=list(slots.values()), target=[target])
         pairs += examples_of(rows, functools.partial(_pair, template, slots, target), settings)
     return not_empty(pairs, sources)
 

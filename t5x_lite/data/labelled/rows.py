@@ -7,12 +7,11 @@ from dataclasses import replace
 from typing import Any, NamedTuple, TypeVar
 
 from t5x_lite.data.overlap import warn_of_mixed_splits
+from t5x_lite.data.sources.discovery import find_files
 from t5x_lite.data.sources.document import Fault
 from t5x_lite.data.sources.lines import Span, head_text
-from t5x_lite.data.sources.listing import list_files
 from t5x_lite.data.sources.records import BINARY_FORMATS, format_of, read_records
 from t5x_lite.data.sources.settings import ReadSettings
-from t5x_lite.data.sources.tfds import is_tfds, tfds_shards
 from t5x_lite.errors import InputError
 from t5x_lite.storage.paths import AnyPath
 from t5x_lite.wording import counted
@@ -35,11 +34,7 @@ class BadRow(Exception):
 
 def files_of(sources: Sequence[str], settings: ReadSettings) -> dict[AnyPath, Span | None]:
     """Each file once, in the order given, with the rows that a TFDS slice takes of it."""
-    files: dict[AnyPath, Span | None] = {}
-    for source in sources:
-        if not source.strip():
-            raise InputError("A data source is an empty string. Name a file, a folder, a glob or tfds:NAME.")
-        files |= tfds_shards(source) if is_tfds(source) else dict.fromkeys(list_files(source, settings))
+    files = {path: span for source in sources for path, span in find_files(source, settings).items()}
     warn_of_mixed_splits(", ".join(sources), map(str, files))
     return files
 

@@ -95,7 +95,7 @@ def _from_records(
     tags = tags or columns.only(
         columns.among(TAG_NAMES) or columns.others(words, *numbering), "the tags", "tag_column"
     )
-    columns.announce(word=[words], tag=[tags])
+    columns.assign(word=[words], tag=[tags])
     cells = [row.content.get(tags) for row in rows if isinstance(row.content, Mapping)]
     if len(cells) > 1 and all(_is_one_tag(value) for value in cells):
         if not numbering:

@@ -1,8 +1,11 @@
 """The value in one field of a row: a text, a label or a list, however its format spells it."""
 
 import ast
+import json
 import re
+import warnings
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 from t5x_lite.data.labelled.rows import BadRow, Row
@@ -11,6 +14,8 @@ from t5x_lite.data.surrogates import without_surrogates
 
 _WHOLE_NUMBER = re.compile(r"([-+]?\d+)\.0+")
 _SCIENTIFIC = re.compile(r"[-+]?\d\.\d+[eE][-+]\d\d")
+_ITEM = re.compile(r"""('(?:[^'\\]|\\.)*+'?|"(?:[^"\\]|\\.)*+"?|\d)(\s+(?=['"\d-]))?""", re.DOTALL)
+_NO_LITERAL = (ValueError, TypeError, SyntaxError, OverflowError, RecursionError, MemoryError)
 
 
 def cell(row: Row, column: str) -> Any:
@@ -58,13 +63,15 @@ def text_in(row: Row, column: str) -> str:
 
 
 def unpacked(value: Any) -> Any:
-    """The list or mapping that a table's cell spells, in Python or in JSON. Any other value stays."""
-    if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
-        try:
-            content = ast.literal_eval(value.strip())
-        except (ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
-            return value
-        return content if isinstance(content, list | dict) else value
+    """The list or mapping that a table's cell spells, as JSON, Python or NumPy does. Any other value stays."""
+    if not (isinstance(value, str) and value.lstrip().startswith(("[", "{"))):
+        return value
+    with suppress(*_NO_LITERAL):
+        return json.loads(value)
+    # NumPy puts no commas between items, and Python would join 'a' 'b' into one.
+    spelled = _ITEM.sub(lambda item: item[1] + ("," if item[2] else ""), value.strip())
+    with suppress(*_NO_LITERAL), warnings.catch_warnings(action="ignore"):
+        return json.loads(json.dumps(ast.literal_eval(spelled)))  # only what JSON could have held
     return value
 
 

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from t5x_lite.data.sources.custom import custom_parts
 from t5x_lite.data.sources.file_part import file_parts, find_text_field
+from t5x_lite.data.sources.lines import Span
 from t5x_lite.data.sources.listing import list_files
 from t5x_lite.data.sources.part import Part
 from t5x_lite.data.sources.python_docs import python_docs_parts
@@ -13,10 +14,17 @@ from t5x_lite.data.sources.records import format_of
 from t5x_lite.data.sources.settings import ReadSettings
 from t5x_lite.data.sources.tfds import is_tfds, tfds_shards
 from t5x_lite.errors import InputError
-from t5x_lite.storage.paths import in_bucket
+from t5x_lite.storage.paths import AnyPath, in_bucket
 from t5x_lite.storage.threads import concurrently
 
 logger = logging.getLogger(__name__)
+
+
+def find_files(source: str, settings: ReadSettings) -> dict[AnyPath, Span | None]:
+    """In order, each with the rows that a TFDS slice takes of it."""
+    if not source.strip():
+        raise InputError("A data source is an empty string. Name a file, a folder, a glob or tfds:NAME.")
+    return tfds_shards(source) if is_tfds(source) else dict.fromkeys(list_files(source, settings))
 
 
 def find_parts(source: str | None, settings: ReadSettings, part_bytes: int = 32 << 20) -> list[Part]:
@@ -27,14 +35,9 @@ def find_parts(source: str | None, settings: ReadSettings, part_bytes: int = 32 
     if source is None:
         logger.info("data.train is not set, so the corpus is this Python's own documentation.")
         return python_docs_parts()
-    if not source.strip():
-        raise InputError("A data source is an empty string. Name a file, a folder, a glob or tfds:NAME.")
-    if is_tfds(source):
-        shards = tfds_shards(source)
-    elif re.fullmatch(r"[\w.]+:\w+", source) and not Path(source).exists():
+    if re.fullmatch(r"[\w.]+:\w+", source) and not is_tfds(source) and not Path(source).exists():
         return custom_parts(source, settings, part_bytes)
-    else:
-        shards = dict.fromkeys(list_files(source, settings))
+    shards = find_files(source, settings)
     files = [path for path in shards if path.stat().st_size]
     if not files:
         raise InputError(f"{source} holds no text: it is empty.")

@@ -12,7 +12,7 @@ TEXT_NAMES = ("text", "content", "raw_content", "contents", "body", "document", 
 
 _MISSING = object()
 # Words with a space between them, or letters of a script that needs none. Ids, dates and URLs have neither.
-PROSE = re.compile(r"[^\W\d_]\W* \W*[^\W\d_]|[^\W\d_\x00-\u024f]{2}")
+PROSE = re.compile(r"[^\W\d_][^\w ]* \W*[^\W\d_]|[^\W\d_\x00-\u024f]{2}")
 
 
 def plain_name(name: str) -> str:

@@ -5,7 +5,8 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 
 from t5x_lite.data.settings import DataSettings
-from t5x_lite.data.sources.part import Part
+from t5x_lite.data.sources.compression import SUFFIXES
+from t5x_lite.data.sources.part import BAD_RECORDS, Part
 from t5x_lite.data.store import layout
 from t5x_lite.data.store.catalog import CatalogEntry
 from t5x_lite.data.store.duplicates import remove_duplicates
@@ -124,7 +125,7 @@ class _Meter:
 
 def _text_size(task: ShardTask) -> int:
     """A guess: compressed text is about a third of its size."""
-    packed = (".gz", ".zst", ".zstd", ".bz2", ".xz", ".parquet")
+    packed = (*SUFFIXES, ".parquet")
     return sum(part.size * (3 if part.file.lower().endswith(packed) else 1) for part in task.parts)
 
 
@@ -177,4 +178,6 @@ def describe_counts(counts: Mapping[str, int]) -> str:
 def no_text(name: str, counts: Mapping[str, int]) -> InputError:
     dropped = describe_counts(counts)
     advice = f"All of it was dropped ({dropped})." if dropped else "Check the path, and data.text_field."
+    if counts.get(BAD_RECORDS):
+        advice += " To see what is wrong with the records, set data.skip_bad_records=False."
     return InputError(f"{name} holds no text to train on. {advice}")

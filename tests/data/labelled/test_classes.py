@@ -93,12 +93,34 @@ def test_glue_files(tmp_path, glue, content, expected):
     assert read(tmp_path, "train.tsv", content, glue=glue) == expected
 
 
+@pytest.mark.parametrize("spelling", ["CAFÉ", "cafe\u0301", "ｃａｆé", "café."])
+def test_a_label_typed_another_way_is_no_class_of_its_own(tmp_path, spelling):
+    rows = [{"text": "It is.", "label": label} for label in ("café", "bar", "café", spelling)]
+    examples = read_labelled(saved(tmp_path, "a.jsonl", rows), PLAIN)
+    assert find_labels(examples) == ("bar", "café")
+    assert label_ids(examples, ("bar", "café")).tolist() == [1, 0, 1, 1]
+
+
+def test_the_label_is_never_also_a_text(tmp_path):
+    sources = saved(tmp_path, "a.csv", "text,label\nIt is.,1\n")
+    with pytest.raises(InputError, match=r"'label' of .* would be both the text and the label"):
+        read_labelled(sources, PLAIN, text_columns=["text", "label"], label_column="label")
+
+
+def test_a_table_with_no_header_may_have_spaces_after_its_commas(tmp_path):
+    sources = saved(tmp_path, "a.csv", 'I liked it a lot., pos\n"Long, and dull.", neg\n')
+    assert [example[:2] for example in read_labelled(sources, PLAIN)] == [
+        (("I liked it a lot.",), "pos"),
+        (("Long, and dull.",), "neg"),
+    ]
+
+
 def test_glue_from_tfds(tmp_path, monkeypatch):
     def record(label):
         example = _example_class()()
         for name, text in (("hypothesis", B), ("premise", A)):
-            example.features.entries.add(name=name).feature.bytes.value.append(text.encode())
-        example.features.entries.add(name="label").feature.integers.value.append(label)
+            example.features.named[name].bytes.value.append(text.encode())
+        example.features.named["label"].integers.value.append(label)
         return example.SerializeToString()
 
     (folder := tmp_path / "glue/mnli/2.0.0").mkdir(parents=True)

@@ -34,6 +34,30 @@ def test_iob1_keeps_neighbouring_entities_apart(tmp_path):
     assert tags == ("B-X", "B-X", "I-X", "B-Y", "O", "B-Y")
 
 
+@pytest.mark.parametrize(
+    ("words", "tags", "expected"),
+    [
+        ("['Ann' \"'s\"\n '1 2']", "['B-PER' 'O' 'O']", (("Ann", "'s", "1 2"), ("B-PER", "O", "O"))),
+        ("['a' 'b' 'c']", "[ 1 10 -1]", (("a", "b", "c"), ("1", "10", "-1"))),
+        (r'["a\/b", "\ud83d\ude42"]', "[1, 0]", (("a/b", "🙂"), ("1", "0"))),
+        (r"['\d', 'it\'s']", "O O", (("\\d", "it's"), ("O", "O"))),
+        (f"[0x{'f' * 4000}]", "O", ((f"[0x{'f' * 4000}]",), ("O",))),
+    ],
+    ids=["numpy", "numpy's numbers", "json", "python", "no list"],
+)
+@pytest.mark.filterwarnings("error")
+def test_lists_in_a_table_however_they_were_printed(tmp_path, words, tags, expected):
+    cells = ['"' + cell.replace('"', '""') + '"' for cell in (words, tags)]
+    assert read(tmp_path, "a.csv", f"tokens,tags\n{','.join(cells)}\n") == [expected]
+
+
+def test_the_words_are_never_their_own_tags(tmp_path):
+    content = "pos word\nNN a\nVB b\n\nNN c\n"
+    assert read(tmp_path, "a.conll", content) == [(("a", "b"), ("NN", "VB")), (("c",), ("NN",))]
+    with pytest.raises(InputError, match=r"'word' of .*a\.conll would be both the word and the tag"):
+        read(tmp_path, "a.conll", content, tag_column="2")
+
+
 def test_conll_u(tmp_path):
     lines = [("1-2", "im", "_", "_"), ("1", "in", "ADP", "APPR"), ("2", "dem", "DET", "ART")]
     lines += [("2.1", "x", "_", "_"), ("3", "10 000", "NUM", "CARD")]
@@ -52,8 +76,13 @@ def test_conll_u(tmp_path):
         ("a.conll", "\n\n", "no examples"),
         ("a.jsonl", [{"tokens": ["a", "b"], "tags": ["O"]}], "line 1: it has 2 words and 1 tag"),
         ("a.csv", "word,tag\na,O\nb,O\n", "where a sentence ends"),
+        (
+            "a.tsv",
+            "sentence\tlabel\nIt is good.\t1\nIt is not.\t0\n",
+            "a text on each line.*finetune/classify",
+        ),
     ],
-    ids=range(6),
+    ids=range(7),
 )
 def test_faults_are_placed(tmp_path, name, content, message):
     with pytest.raises(InputError, match=message):

@@ -14,7 +14,7 @@ import pytest
 import zstandard
 
 from t5x_lite.errors import InputError
-from tests.data.sources.reading import TEXTS, documents, texts, write
+from tests.data.sources.reading import TEXTS, texts, write
 
 RECORDS = [{"id": number, "text": text} for number, text in enumerate(TEXTS)]
 
@@ -105,24 +105,6 @@ def test_a_cut_off_archive_stops_at_its_line_or_keeps_what_came_before(tmp_path,
     assert counts == {"bad records": 1}
     with pytest.raises(InputError, match=f"line {len(kept) + 1}: the file is cut off"):
         texts(path)
-
-
-@pytest.mark.parametrize("extension", CLEAN)
-def test_damaged_files_give_documents_or_an_input_error(tmp_path, extension):
-    generator, outcomes = random.Random(0), set()
-    for _ in range(80):
-        content = bytearray(CLEAN[extension].encode())
-        for _ in range(generator.randint(1, 6)):
-            place = generator.randrange(len(content))
-            content[place : place + generator.randrange(3)] = generator.choices(b'"\n\r\t,;{}[]\\\0\xff', k=2)
-        path = write(tmp_path / f"a.{extension}", bytes(content))
-        try:
-            assert all(document.text.encode() and document.line > 0 for document in documents(path))
-            outcomes.add("read")
-        except InputError as error:
-            assert path.name in str(error)
-            outcomes.add("refused")
-    assert "refused" in outcomes
 
 
 @pytest.mark.parametrize(

@@ -5,6 +5,7 @@ from collections import Counter
 
 import pytest
 
+from t5x_lite.data.sources.formats import table_rows
 from t5x_lite.data.sources.records import read_records
 from t5x_lite.data.sources.settings import ReadSettings
 from t5x_lite.errors import InputError
@@ -51,9 +52,13 @@ def test_delimiters_titles_and_names(tmp_path, name, delimiter, above, quoting):
         ("# Saved: today\n# From: here\nid,review\n1,a b\n", ["a b"]),
         ("Details,,Values\nid,review,score\n1,a b,2\n", ["a b"]),
         ('id,text\n1,a 5" disk\n', ['a 5" disk']),
+        ('I liked it a lot., pos\n"Long, and dull.", neg\n', ["I liked it a lot.", "Long, and dull."]),
+        ('1, "a, b"\n2, c d\n', ["a, b", "c d"]),
+        ('text|id\ntext;x|"\n;x"\n', ["text;x"]),
+        ("sep=;\n", []),
         ("id,text\n1," + "word " * 100_000, ["word " * 100_000]),
     ],
-    ids=range(21),
+    ids=range(25),
 )
 def test_csv_as_saved(tmp_path, content, wanted):
     assert texts(write(tmp_path / "a.csv", content)) == wanted
@@ -64,6 +69,31 @@ def test_quotes_in_a_tsv_that_does_not_quote_are_text(tmp_path, template):
     wanted = ['"An open quote', "plain words", 'a closing one"', '"Whole."', '" Yes , " he said', '"last']
     lines = [template.format(number=number, text=text) for number, text in enumerate(["text", *wanted])]
     assert texts(write(tmp_path / "a.tsv", "\n".join(lines))) == wanted
+
+
+@pytest.mark.parametrize(
+    "rows",
+    [
+        [["a b", '"a b'], ['a b"', "a b"]],
+        [['"a b', "a b"], ["a b", 'a b"']],
+        [['"a b"', '"a b"'], ["a b", '"a b']],
+    ],
+)
+def test_stray_quotes_in_several_columns_are_text_too(tmp_path, rows):
+    path = write(tmp_path / "a.tsv", "\n".join(map("\t".join, [["text", "note"], *rows])))
+    assert [list(record.values()) for _, record in read_records(path, ReadSettings())] == rows
+
+
+@pytest.mark.parametrize("quoted", [None, True])
+def test_a_quote_left_open_on_every_line_is_followed_once(monkeypatch, quoted):
+    reread, put_back = [], table_rows._LineQueue.put_back
+    monkeypatch.setattr(
+        table_rows._LineQueue, "put_back", lambda queue, lines: (reread.extend(lines), put_back(queue, lines))
+    )
+    lines = [(number, 'a"\t"b') for number in range(100)]
+    rows = table_rows.split_rows(lines, table_rows.Dialect("\t", quoted, width=2), limit=10_000)
+    assert [number for number, _ in rows] == list(range(100))
+    assert reread == lines[1:]
 
 
 @pytest.mark.parametrize("delimiter", ",\t")
@@ -110,8 +140,12 @@ def test_records_keep_every_column(tmp_path):
     assert list(read_records(scores, ReadSettings())) == [
         (1, {"1": "A man sings.", "2": "A man plays.", "3": "2.5"})
     ]
-    twins = write(tmp_path / "c.csv", "text,text\na,b\n")
-    assert list(read_records(twins, ReadSettings())) == [(2, {"text": "a", "text_2": "b"})]
+    twins = write(tmp_path / "c.csv", "text,text_3,text\na,b,c\n")
+    assert list(read_records(twins, ReadSettings())) == [(2, {"text": "a", "text_3": "b", "text_3_3": "c"})]
+    padded = write(tmp_path / "d.csv", '"A man sings.", "A man plays, too.", 2.5\n')
+    assert list(read_records(padded, ReadSettings())) == [
+        (1, {"1": "A man sings.", "2": "A man plays, too.", "3": "2.5"})
+    ]
 
 
 @pytest.mark.parametrize("keys", [{"delimiter": ";;"}, {"encoding": "klingon"}, {"encoding": "base64"}])

@@ -16,7 +16,7 @@ from t5x_lite.storage.paths import AnyPath
 
 _HEAD_LINES, _HEAD_CHARS, _HEAD_ROWS = 5000, 1 << 20, 100
 _MOST_TITLE_ROWS = 10
-_EXCEL_HINT = re.compile(r'"?sep=(.)"?[,;\t]*', re.IGNORECASE)
+_EXCEL_HINT = re.compile(r'"?sep=([^"])"?[,;\t]*', re.IGNORECASE)
 _ALL_QUOTED = re.compile(r'"[^"\t]*"(\t"[^"\t]*")*')
 _NUMBER = re.compile(r"[-+]?[\d.,]*\d([eE][-+]?\d+)?")
 
@@ -82,16 +82,16 @@ def _take_head(lines: Iterator[Line]) -> list[Line]:
 def _find_layout(head: list[Line], settings: ReadSettings) -> _Layout:
     delimiters = "\t,;|" if settings.format == "tsv" else ",;\t|"
     if head and isinstance(head[0][1], str) and (hint := _EXCEL_HINT.fullmatch(head[0][1])):
-        head, delimiters = head[1:], hint[1]
+        head, delimiters = head[1:] or [(2, "")], hint[1]
     layouts = [_layout_with(delimiter, head, settings) for delimiter in settings.separator or delimiters]
     return max(layouts, key=lambda layout: layout.fit)
 
 
-def _layout_with(delimiter: str, head: list[Line], settings: ReadSettings) -> _Layout:
+def _layout_with(delimiter: str, head: list[Line], settings: ReadSettings, padded: bool = False) -> _Layout:
     quoted = settings.quoted
     if quoted is None and (delimiter != "\t" or _has_quoted_header(head)):
         quoted = True
-    dialect = Dialect(delimiter, quoted, fenced=True)
+    dialect = Dialect(delimiter, quoted, padded=padded, fenced=True)
     split = list(islice(split_rows(head, dialect, settings.max_record_chars), _HEAD_ROWS))
     rows = [(number, cells) for number, cells in split if not isinstance(cells, Fault)]
     if not rows:
@@ -101,24 +101,25 @@ def _layout_with(delimiter: str, head: list[Line], settings: ReadSettings) -> _L
     named = None if settings.header is False else _named_row(rows, settings)
     index = _first_full_row(rows, width) if named is None else named
     number, cells = rows[index]
+    if not padded and _is_padded(cells):
+        return _layout_with(delimiter, head, settings, padded=True)
     has_header = settings.header
     if has_header is None:
         has_header = named is not None or _looks_like_header(cells, [row for _, row in rows[index + 1 :]])
     if has_header:
         width = len(cells)
-        padded = width > 1 and all(cell.startswith(" ") for cell in cells[1:])
-        dialect = dataclasses.replace(dialect, padded=padded)
     else:
         # With no header, nothing tells a title from a row.
         number = rows[0][0]
-    share = sum(len(row) == width for _, row in rows[index:]) / (len(split) - index)
+    explained = sum(len(row) == width for _, row in rows[index:])
     # Without a known name, commas in most lines of prose are not yet a table.
-    is_table = named is not None or (share >= (0.4 if has_header else 0.8) and not _is_prose(rows[index:]))
-    fit = (named is not None, 0.0 if width == 1 else share if is_table else -1.0)
+    is_even = explained >= (0.4 if has_header else 0.8) * (len(split) - index)
+    is_table = named is not None or (is_even and not (padded and _is_prose([row for _, row in rows[index:]])))
+    fit = (named is not None, 0.0 if width == 1 else explained / len(split) if is_table else -1.0)
     names = _column_names(cells if has_header else [""] * width)
     # With no fence above the table, one inside it is text.
     fenced = any(is_fence(line) for above, line in head if above < number)
-    dialect = dataclasses.replace(dialect, width=width, fenced=fenced)
+    dialect = dataclasses.replace(dialect, width=width, padded=padded and width > 1, fenced=fenced)
     if quoted is None and is_mostly_quoted(head, dialect, settings.max_record_chars):
         dialect = dataclasses.replace(dialect, mostly_quoted=True)
     return _Layout(dialect, names, number, has_header, fit)
@@ -127,11 +128,19 @@ def _layout_with(delimiter: str, head: list[Line], settings: ReadSettings) -> _L
 def _has_quoted_header(head: list[Line]) -> bool:
     """R, and some exports, quote every name and text of a TSV."""
     for _, line in head[: _MOST_TITLE_ROWS + 1]:
-        if isinstance(line, str) and _ALL_QUOTED.fullmatch(line):
+        if isinstance(line, Fault):
+            continue
+        if _ALL_QUOTED.fullmatch(line):
             cells = line[1:-1].split('"\t"')
             if not any(map(_is_data, cells)) and (len(cells) > 1 or plain_name(cells[0]) in TEXT_NAMES):
                 return True
+        elif "\t" in line.strip():  # the table has begun without them
+            break
     return False
+
+
+def _is_padded(cells: list[str]) -> bool:
+    return len(cells) > 1 and all(cell.startswith(" ") for cell in cells[1:])
 
 
 def _named_row(rows: list[tuple[int, list[str]]], settings: ReadSettings) -> int | None:
@@ -177,16 +186,19 @@ def _looks_like_header(cells: list[str], below: list[list[str]]) -> bool:
     return not recurs and not any(map(_is_data, cells))
 
 
-def _is_prose(rows: list[tuple[int, list[str]]]) -> bool:
-    """Whether the delimiters are punctuation: a space follows each, and no id, label or name goes before."""
-    openings = [cells[0] for _, cells in rows]
-    first_line = "".join(rows[0][1]).rstrip()
+def _is_prose(rows: list[list[str]]) -> bool:
+    """Whether padded delimiters are punctuation: no id or label opens the rows, and none ends them."""
+    openings, endings = ([cells[place].strip() for cells in rows] for place in (0, -1))
     return (
-        all(cell.startswith(" ") for _, cells in rows for cell in cells[1:] if cell)
-        and (first_line.endswith(tuple('.!?"”')) or any(map(_is_sentence, rows[0][1])))
-        and not all(map(_NUMBER.fullmatch, openings))
-        and 2 * len(set(openings)) > len(openings)
+        ("".join(rows[0]).rstrip().endswith(tuple('.!?"”')) or any(map(_is_sentence, rows[0])))
+        and not _are_labels(openings)
+        and not _are_labels(endings)
+        and not all(map(str.isidentifier, endings))
     )
+
+
+def _are_labels(column: list[str]) -> bool:
+    return all(map(_NUMBER.fullmatch, column)) or 2 * len(set(column)) <= len(column)
 
 
 def _is_data(cell: str) -> bool:
@@ -199,8 +211,10 @@ def _is_sentence(cell: str) -> bool:
 
 
 def _column_names(cells: list[str]) -> list[str]:
-    names: list[str] = []
+    names: dict[str, None] = {}
     for column, cell in enumerate(cells, 1):
         name = cell.strip() or str(column)
-        names.append(f"{name}_{column}" if name in names else name)
-    return names
+        while name in names:
+            name = f"{name}_{column}"
+        names[name] = None
+    return list(names)

@@ -87,7 +87,8 @@ def _unquote(
         nonlocal fault
         size = len(line)
         yield line + "\n"
-        for number, more in queue:
+        # A quote that is open here would end where the last one did, and trying each would take for ever.
+        for number, more in () if queue.is_rereading else queue:
             taken.append((number, more))
             if isinstance(more, Fault) or (size := size + len(more) + 1) > limit:
                 fault = more if isinstance(more, Fault) else too_long(limit)
@@ -120,7 +121,7 @@ def _needed_quotes(cells: list[str], plain: list[str], taken: list[Line], dialec
         len(plain),
         *(line.count(dialect.delimiter) + 1 for _, line in taken if isinstance(line, str) and line),
     }
-    return len(widths) > 1 or widths != {len(cells)}
+    return len(widths) > 1 or widths.isdisjoint({len(cells), dialect.width})
 
 
 class _LineQueue:
@@ -133,6 +134,10 @@ class _LineQueue:
 
     def __next__(self) -> Line:
         return self._returned.popleft() if self._returned else next(self._lines)
+
+    @property
+    def is_rereading(self) -> bool:
+        return bool(self._returned)
 
     def put_back(self, lines: list[Line]) -> None:
         self._returned.extendleft(reversed(lines))

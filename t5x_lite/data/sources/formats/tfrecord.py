@@ -65,15 +65,21 @@ def _read_example(stream: BinaryIO, length: int) -> dict[str, object] | Fault:
 
 
 def _read_exactly(stream: BinaryIO, size: int) -> bytes:
-    block = stream.read(size)
-    if len(block) < size:
-        raise EOFError("it ends inside a record")
-    return block
+    return b"".join(_blocks(stream, size))
 
 
 def _skip(stream: BinaryIO, size: int) -> None:
+    for _ in _blocks(stream, size):
+        pass
+
+
+def _blocks(stream: BinaryIO, size: int) -> Iterator[bytes]:
+    """A megabyte at a time, so that a false length costs no more memory than the file holds."""
     while size:
-        size -= len(_read_exactly(stream, min(size, 1 << 20)))
+        if not (block := stream.read(min(size, 1 << 20))):
+            raise EOFError("it ends inside a record")
+        size -= len(block)
+        yield block
 
 
 def _masked_checksum(block: bytes) -> int:

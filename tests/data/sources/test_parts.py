@@ -106,6 +106,12 @@ def test_parquet_is_cut_between_row_groups(tmp_path):
     assert [(d.line, d.text) for d in documents(path, part_bytes=1000)] == list(enumerate(TEXTS * 10, 1))
 
 
+def test_a_parquet_column_of_times_is_not_in_the_way(tmp_path):
+    times = {unit: pa.array([2**60 + 1], pa.timestamp(unit)) for unit in ("us", "ns")}
+    pq.write_table(pa.table({**times, "text": ["a b"]}), tmp_path / "a.parquet")
+    assert texts(tmp_path / "a.parquet") == ["a b"]
+
+
 def test_bad_parquet_names_the_record(tmp_path):
     path = tmp_path / "a.parquet"
     pq.write_table(pa.table({"text": pa.array([b"a", None, b"\xff", b"b"]).view(pa.string())}), path)

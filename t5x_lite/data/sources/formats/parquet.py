@@ -26,10 +26,11 @@ def read_parquet(path: AnyPath, settings: ReadSettings, span: Span | None = None
         yield start + 1, damaged(error)
         return
     with file:
-        names = file.schema_arrow.names
+        # A time is never a text or a label, and Python cannot hold every one.
+        names = [column.name for column in file.schema_arrow if not pa.types.is_temporal(column.type)]
         holds_examples = names == ["data"] and (path.parent / "features.json").exists()
         field = plain_name(settings.text_field or "")
-        columns = [name for name in names if plain_name(name) in (field, field.partition(".")[0])] or None
+        columns = [name for name in names if plain_name(name) in (field, field.partition(".")[0])] or names
         wanted = span or Span(0, file.metadata.num_rows)
         for group, (rows, _) in enumerate(_row_groups(file)):
             if rows.start < wanted.stop and wanted.start < rows.stop:
@@ -72,7 +73,7 @@ def _row_groups(file: pq.ParquetFile) -> Iterator[tuple[Span, int]]:
         first += group.num_rows
 
 
-def _read_group(file: pq.ParquetFile, group: int, number: int, columns: list[str] | None) -> Iterator[Record]:
+def _read_group(file: pq.ParquetFile, group: int, number: int, columns: list[str]) -> Iterator[Record]:
     metadata = file.metadata.row_group(group)
     batch_size = min(1024, 1 + _BATCH_BYTES * metadata.num_rows // max(1, metadata.total_byte_size))
     try:
@@ -87,7 +88,7 @@ def _read_group(file: pq.ParquetFile, group: int, number: int, columns: list[str
 def _as_python(batch: pa.RecordBatch) -> list[dict[str, object] | Fault]:
     try:
         return batch.to_pylist()
-    except UnicodeDecodeError:
+    except (ValueError, OverflowError) as error:
         if len(batch) == 1:
-            return [Fault("the text is not valid UTF-8, which Parquet demands")]
+            return [Fault(f"a value cannot be read ({str(error).partition('. ')[0]})")]
         return [record for row in range(len(batch)) for record in _as_python(batch.slice(row, 1))]

@@ -52,11 +52,14 @@ def _train(experiment: "Experiment", arguments: argparse.Namespace) -> "Outcome"
 
 
 def _say_finished(outcome: "Outcome", experiment: "Experiment", arguments: argparse.Namespace) -> None:
+    from t5x_lite.config.validate import to_tree
+    from t5x_lite.training.origins.outside_code import naming_flags
+
     if skipped := outcome.metrics.get("skipped_steps"):
         logger.warning(
             f"{counted(int(skipped), 'step')} changed nothing, since the loss or gradient was not finite."
         )
-    loss, workdir = outcome.metrics.get("eval_loss"), shlex.quote(arguments.workdir)
+    loss = outcome.metrics.get("eval_loss")
     score = "" if loss is None else f" with a held-out loss of {loss:.3f}"
     if "eval_score" in outcome.metrics:
         score += f" and a score of {outcome.metrics['eval_score']:.4f}"
@@ -64,8 +67,9 @@ def _say_finished(outcome: "Outcome", experiment: "Experiment", arguments: argpa
     if outcome.best_step not in (None, outcome.step):
         ending += f". The run opens as its best step, {outcome.best_step:,},"
     longer = "eval.patience" if outcome.stopped_early else experiment.train.length_key
-    text = " --config.data.eval=PATH" if "eval_loss" not in outcome.metrics else ""
+    words = [shlex.quote(arguments.workdir), *naming_flags(to_tree(experiment))]
+    if loss is None:
+        words.append("--config.data.eval=PATH")
     print(
-        f"{ending}{score}. Next, run `t5x-lite evaluate {workdir}{text}`, "
-        f"or raise --config.{longer} to train on."
+        f"{ending}{score}. Next, run `t5x-lite evaluate {' '.join(words)}`, or raise --config.{longer} to train on."
     )

@@ -67,9 +67,6 @@ def load_for_inference(
     return model, program.experiment
 
 
-load_model = load_for_inference  # until nothing uses this name
-
-
 def mesh_to_hold(size: int, model: ModelSettings, devices: int, device_bytes: int) -> MeshSettings:
     """Splits `size` bytes of weights in as few ways as will fit: by heads as far as they divide."""
     fitting = (ways for ways in divisors(devices) if size / ways <= _WEIGHTS_SHARE * device_bytes)

@@ -6,13 +6,14 @@ import time
 
 import pytest
 
-from t5x_lite import InputError, RunError, train
+from t5x_lite import InputError, RunError
 from t5x_lite.checkpoints.checkpoint import Checkpoint, DamagedCheckpointError
 from t5x_lite.checkpoints.run_directory import RunDirectory
 from t5x_lite.cli.main import main
 from t5x_lite.hub.opening import open_model
 from t5x_lite.training.configure import load_config
 from t5x_lite.training.running.trackers import Silence
+from t5x_lite.training.train import train
 from tests.buckets import contents, lapse, upload
 from tests.hosts import Hosts, train_command
 from tests.runs import arrays_of, assert_same_run, losses_of, small

@@ -11,11 +11,12 @@ from dataclasses import dataclass, replace
 
 import pytest
 
-from t5x_lite import InputError, RunError, train
+from t5x_lite import InputError, RunError
 from t5x_lite.checkpoints.metrics_log import read_rows
 from t5x_lite.checkpoints.run_directory import RunDirectory
 from t5x_lite.objectives.causal_lm import CausalLM
 from t5x_lite.training.running.trackers import Silence
+from t5x_lite.training.train import train
 from tests.hosts import NO_BYTECODE, PATIENCE, train_command, wait_until
 from tests.runs import arrays_of, assert_same_run, losses_of, small
 

@@ -6,13 +6,14 @@ import signal
 
 import pytest
 
-from t5x_lite import InputError, RunError, train
+from t5x_lite import InputError, RunError
 from t5x_lite.checkpoints.checkpoint import Checkpoint, Progress
 from t5x_lite.checkpoints.run_directory import RunDirectory
 from t5x_lite.training.inspection import inspect_step
 from t5x_lite.training.running.rollbacks import Skip, examples_of_step, read_skips
 from t5x_lite.training.running.spikes import LastingSpike, SpikeGuard, SpikeSettings
 from t5x_lite.training.running.trackers import Silence
+from t5x_lite.training.train import train
 from tests.runs import assert_same_run, losses_of
 from tests.training.spiking import GUARD, spiking
 

@@ -8,6 +8,8 @@ import pytest
 
 from t5x_lite import InputError, train
 from t5x_lite.checkpoints.metrics_log import read_rows
+from t5x_lite.checkpoints.run_directory import RunDirectory
+from t5x_lite.training.running.wandb_log import _run_id
 from tests.runs import small
 
 
@@ -51,6 +53,14 @@ def test_a_resume_continues_the_same_run(text_file, tmp_path, monkeypatch):
     assert [{name: value for name, value in row.items() if name[0] != "_"} for row in sent] == read_rows(
         workdir / "metrics.jsonl"
     )
+
+
+def test_a_stored_id_is_kept_unless_its_format_is_newer(tmp_path):
+    (tmp_path / "wandb.json").write_text('{"format": 1, "id": "abc"}')
+    assert _run_id(RunDirectory(tmp_path), resumes=True) == "abc"
+    (tmp_path / "wandb.json").write_text('{"format": 2, "id": "abc"}')
+    with pytest.raises(InputError, match="has format 2"):
+        _run_id(RunDirectory(tmp_path), resumes=True)
 
 
 @pytest.mark.parametrize(("project", "message"), [("books", r"t5x-lite\[wandb\]"), ("a/b/c", "TEAM/PROJECT")])

@@ -12,10 +12,10 @@ from t5x_lite.hub.opening import open_model
 from t5x_lite.inference.generate import Generator
 from t5x_lite.inference.loaded import LoadedModel
 from t5x_lite.inference.predict import Predicting
-from t5x_lite.training import loading
 from t5x_lite.training.configure import config_for_model
 from t5x_lite.training.evaluate import evaluate
 from t5x_lite.training.experiment import Experiment
+from t5x_lite.training.loading import load_for_inference
 from t5x_lite.training.train import Outcome
 from t5x_lite.training.train import train as train_experiment
 
@@ -82,4 +82,4 @@ class Model:
 
     @functools.cached_property
     def _loaded(self) -> tuple[LoadedModel, Experiment]:
-        return loading.load_model(self._source, self._configs, self._overrides)
+        return load_for_inference(self._source, self._configs, self._overrides)

@@ -4,6 +4,7 @@ import dataclasses
 import importlib
 import inspect
 import sys
+import traceback
 from collections.abc import Mapping
 from pathlib import Path
 from typing import ClassVar, Generic, TypeVar, cast, get_origin
@@ -66,7 +67,9 @@ def _import_attribute(name: str, base: type) -> object:
         if isinstance(error, ModuleNotFoundError) and f"{module_name}.".startswith(f"{error.name}."):
             cause = f"{error}. The module must be in the current folder, installed, or on PYTHONPATH."
         else:
-            cause = located(error, lambda frame: frame.name == "<module>")
+            frames = traceback.extract_tb(error.__traceback__)
+            imported = {frame.filename for frame in frames if frame.name == "<module>"}
+            cause = located(error, lambda frame: frame.filename in imported)
         raise InputError(f"Cannot load {name}: {cause}") from error
     if hasattr(module, attribute):
         return getattr(module, attribute)

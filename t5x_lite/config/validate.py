@@ -171,7 +171,9 @@ def _validate(value: Any, kind: Any, bounds: Mapping[str, float], path: str) -> 
         try:
             valid = _adapter(kind).validate_python(reading)
         except pydantic.ValidationError as error:
-            problems.append(error.errors()[0]["msg"].replace("Input should", "It should"))
+            problems.append(
+                error.errors()[0]["msg"].replace("Input should", "It should").partition(", unable")[0]
+            )
             continue
         # Pydantic would take true for 1.
         pairs = zip(_leaves(reading), _leaves(valid), strict=False)
@@ -196,6 +198,8 @@ def _check_bounds(value: Any, bounds: Mapping[str, float], path: str) -> None:
         return
     if isinstance(value, float) and not math.isfinite(value):
         raise InputError(f"{path} cannot be {value}. It should be a finite number.")
+    if isinstance(value, int) and abs(value) >= 2**63:
+        raise InputError(f"{path} is too large: it should fit in 64 bits.")
     for name, limit in bounds.items():
         holds, words = {
             "gt": (value > limit, "above"),

@@ -24,6 +24,7 @@ from t5x_lite.training.origins.teacher_config import with_teacher, without_teach
 
 # Ways to say one thing. Within a layer each replaces those before it, and between layers the later one counts.
 _ALTERNATIVES = {"train": ("steps", "tokens", "epochs"), "optimizer": ("warmup_steps", "warmup_share")}
+_LONGEST_FILE_NAME = 255
 
 
 def load_config(
@@ -134,6 +135,10 @@ def _reference(tree: Tree, name: str) -> str | None:
     value = tree.get(name)
     if value is None or (isinstance(value, Typed) and value.literal() is None):
         return None
-    if not isinstance(value, str) or not value:
+    if not isinstance(value, str) or not _could_be_a_path(value):
         raise InputError(f"{name} cannot be {value!r}. It should name a run directory or a model.")
     return str(value)
+
+
+def _could_be_a_path(text: str) -> bool:
+    return bool(text) and "\0" not in text and max(map(len, text.split("/"))) <= _LONGEST_FILE_NAME

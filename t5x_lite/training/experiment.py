@@ -28,6 +28,7 @@ from t5x_lite.training.running.spikes import SpikeSettings
 from t5x_lite.training.settings import EvalSettings, TrainSettings
 
 _SHORTEST_SEQUENCE = 8  # room for the special tokens and some text
+_LONGEST_SEQUENCE = 2**22  # a longer one is a slip, and would take minutes to lay out
 _MODEL_PARTS: dict[str, Registry[Any]] = {
     "positions": POSITIONS,
     "attention": ATTENTIONS,
@@ -71,6 +72,8 @@ class Experiment:
                 raise InputError(f"model.{name}: {error}") from error
         if length < _SHORTEST_SEQUENCE:
             raise InputError(f"data.length cannot be {length}. It should be at least {_SHORTEST_SEQUENCE}.")
+        if length > _LONGEST_SEQUENCE:
+            raise InputError(f"data.length cannot be {length}. It should be at most {_LONGEST_SEQUENCE:,}.")
         if self._has_position_table and length > (model.max_positions or length):
             raise InputError(
                 f"data.length={length} is past model.max_positions={model.max_positions}, the last position "

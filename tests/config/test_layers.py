@@ -3,6 +3,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from t5x_lite import train
 from t5x_lite.errors import InputError
 from t5x_lite.objectives.mlm import MaskedLM
 from t5x_lite.training.configure import load_config
@@ -109,3 +110,25 @@ def test_paths_and_numpy_numbers_are_taken_as_they_are_meant():
 def test_a_section_overridden_whole_and_by_key_loses_neither_silently(order):
     with pytest.raises(InputError, match="overridden both whole and through"):
         load_config(overrides=dict([("train", {"steps": 1}), ("train.batch_size", 2)][::order]))
+
+
+def test_python_refuses_what_is_no_config(tmp_path):
+    with pytest.raises(InputError, match="train takes what load_config returns, not a str"):
+        train("gpt2:tiny", tmp_path)
+    with pytest.raises(InputError, match="a path or a dict, not a list"):
+        load_config(["gpt2:tiny", "data/c4"])
+
+
+def test_a_teacher_that_cannot_read_packed_rows_is_refused():
+    teacher = {
+        "reference": "big",
+        "tokenizer": "big",
+        "model": {"layout": "encoder", "attention": "linformer", "vocab_size": 99, "max_positions": 512},
+    }
+    objective = {"name": "distillation", "teacher": "big", "teacher_config": teacher}
+    config = {"model": {"layout": "encoder"}, "objective": objective}
+    with pytest.raises(
+        InputError, match=r"The teacher's model\.attention=linformer cannot serve rows of packed"
+    ):
+        load_config(config)
+    assert load_config(config, overrides={"objective.document_boundaries": False}).objective.teacher == "big"

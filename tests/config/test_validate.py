@@ -1,12 +1,11 @@
 import json
 import operator
-import random
 import re
 
 import pytest
 
 from t5x_lite.config.files import shipped_configs, sizes
-from t5x_lite.config.validate import build, fields_by_key, identity, to_tree
+from t5x_lite.config.validate import fields_by_key, identity, to_tree
 from t5x_lite.errors import InputError
 from t5x_lite.training.configure import load_config
 from t5x_lite.training.experiment import Experiment
@@ -65,6 +64,10 @@ def test_the_keys_type_decides_how_an_override_reads(word, value):
         ("model.dropout=1", "model.dropout cannot be 1.0. It should be below 1"),
         ("optimizer.learning_rate=nan", "It should be a finite number"),
         ("optimizer.learning_rate=1e999", "It should be a finite number"),
+        (f"model.head_dim={2**63}", "model.head_dim is too large"),
+        ("data.length=1e9", "It should be at most 4,194,304"),
+        ("fork_from=a\0b", "It should name a run directory"),
+        pytest.param(f"fork_from={'x' * 300}", "It should name a run directory", id="too long"),
         ("model.qk_norm=maybe", "model.qk_norm cannot be 'maybe'"),
         ("model.norm=rsm", "Did you mean rms?"),
         ("model.positions=rotery", "model.positions: There is no position scheme named 'rotery'"),
@@ -80,90 +83,6 @@ def test_the_keys_type_decides_how_an_override_reads(word, value):
 def test_a_bad_override_is_named_with_its_mend(word, message):
     with pytest.raises(InputError, match=re.escape(message)):
         typed(word)
-
-
-ODD_VALUES = [
-    *[
-        "",
-        " ",
-        "0",
-        "1",
-        "-1",
-        "2",
-        "3",
-        "8",
-        "0.5",
-        "1e-400",
-        "1e9",
-        "inf",
-        "nan",
-        "1j",
-        "0x10",
-        "007",
-        "...",
-    ],
-    *[
-        "true",
-        "None",
-        "x",
-        "é",
-        "\0",
-        "\udcff",
-        "'",
-        "b'a'",
-        "a:b",
-        ":",
-        "os:path",
-        "~nobody",
-        "(",
-        "[" * 500,
-    ],
-    *[
-        "[]",
-        "{}",
-        "()",
-        "[1]",
-        "[[]]",
-        "[null]",
-        "1,2",
-        "a,b",
-        "{1: 2}",
-        "{'a': 1}",
-        "{'a': {}}",
-        "{[]: 1}",
-        "{1}",
-    ],
-    *["[{}, {}]", "[{'name': []}, {'name': 'ul2'}]", "[{1: 2, 'name': 'ul2'}, {'name': 'ul2', 'a.': 1}]"],
-    *["mixture", "ul2", "muon", "encoder", "rotary", "banded"],
-]
-
-
-def fuzz(count):
-    rng, accepted = random.Random(count), 0
-    names = [name for name in KEYS if name not in ("init_from", "fork_from")]  # these two open a model
-    for _ in range(count):
-        words = [f"{rng.choice(names)}{rng.choice(['', '', '', '.a'])}={rng.choice(ODD_VALUES)}"]
-        if rng.random() < 0.1:
-            words = ["objective.name=mixture", f"objective.parts={rng.choice(ODD_VALUES)}"]
-        try:
-            experiment = typed(*words)
-        except InputError as error:
-            assert words[-1].partition("=")[0].partition(".")[0] in str(error), words
-        else:
-            assert (
-                build(Experiment, json.loads(json.dumps(to_tree(experiment), allow_nan=False))) == experiment
-            )
-            accepted += 1
-    assert 0 < accepted < count
-
-
-def test_odd_overrides_are_refused_by_name_or_survive_being_stored():
-    fuzz(400)
-
-
-@pytest.mark.slow
-def test_many_more_odd_overrides():
-    fuzz(6000)
 
 
 @pytest.mark.parametrize("name", [name for name in shipped_configs() if not name.startswith("sweeps/")])

@@ -21,14 +21,15 @@ def refuse_unasked(tree: Tree, asked: Tree) -> None:
     unasked = {key: value for key, value in naming_code(tree).items() if _names(key, value) - allowed}
     if unasked:
         names = sorted({name for key, value in unasked.items() for name in _names(key, value)} - allowed)
-        flags = (
-            shlex.quote(f"--config.{key}={value if isinstance(value, str) else json.dumps(value)}")
-            for key, value in unasked.items()
-        )
         raise InputError(
             f"The stored config names code from outside t5x-lite: {', '.join(names)}. "
-            f"If you trust it to run, add {' '.join(flags)}"
+            f"If you trust it to run, add {' '.join(_flag(*entry) for entry in unasked.items())}"
         )
+
+
+def naming_flags(tree: Tree) -> list[str]:
+    """What a command needs, to open a run that has this config."""
+    return [_flag(*entry) for entry in naming_code(tree).items()]
 
 
 def naming_code(tree: Tree) -> Tree:
@@ -44,6 +45,10 @@ def keys_of(tree: Tree) -> Tree:
         if isinstance(keys, Mapping)
         for name, value in keys.items()
     }
+
+
+def _flag(key: str, value: Any) -> str:
+    return shlex.quote(f"--config.{key}={value if isinstance(value, str) else json.dumps(value)}")
 
 
 def _names(key: str, value: Any) -> set[str]:

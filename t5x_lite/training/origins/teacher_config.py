@@ -126,8 +126,7 @@ def _teacher(outer: Tree, earlier: Pretrained | None) -> Tree:
     if name is None:
         return {}
     given = _value(outer.get("teacher_config"))
-    is_whole = isinstance(given, Mapping) and given.keys() >= {"reference", "model", "tokenizer"}
-    if is_whole and is_same_origin(given["reference"], name):
+    if _is_whole(given) and is_same_origin(given["reference"], name):
         return dict(given)
     try:
         model = open_model(name)
@@ -144,6 +143,14 @@ def _teacher(outer: Tree, earlier: Pretrained | None) -> Tree:
         "objective": model.config["objective"],
         "length": model.config["data"]["length"],
     }
+
+
+def _is_whole(given: Any) -> bool:
+    """Whether a `teacher_config` says enough to build the teacher."""
+    if not isinstance(given, Mapping) or not given.keys() >= {"reference", "model", "tokenizer"}:
+        return False
+    model = build(ModelSettings, given["model"]) if isinstance(given["model"], Mapping) else ModelSettings()
+    return bool(model.vocab_size and (model.max_positions or model.positions != "learned"))
 
 
 def _check_length(tree: Tree, teacher: Tree) -> None:

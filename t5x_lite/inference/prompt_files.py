@@ -34,8 +34,9 @@ def prompts_in(file: str) -> list[str]:
 def _prompt_field(records: Sequence[Mapping[str, Any]], file: str) -> str:
     names = field_names(records)
     known = [name for name in ("prompt", *TEXT_NAMES) if any(has_field(record, name) for record in records)]
-    if not known and len(names) > 1:
+    has_only_ids = records and all(str(value).isdecimal() for record in records for value in record.values())
+    if not known and (len(names) > 1 or has_only_ids):
         raise InputError(
-            f"Which field of {file} holds the prompts? Rename one of {', '.join(names)} to prompt."
+            f"{file} has no field named prompt, only {', '.join(names)}. Rename the one that holds the prompts."
         )
     return next(iter(known + names), "prompt")

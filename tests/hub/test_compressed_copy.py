@@ -2,6 +2,7 @@ import json
 
 import pytest
 
+from t5x_lite.errors import InputError
 from t5x_lite.hub.opening import open_model
 from t5x_lite.training.compression import compress
 from t5x_lite.training.loading import load_for_inference
@@ -16,3 +17,7 @@ def test_it_generates_by_the_published_models_own_rules(exported, text_file, tmp
     original, copy = (load_for_inference(name, overrides={"mesh.data": 1})[0] for name in (str(folder), out))
     assert copy.search_defaults == original.search_defaults == {"no_repeat_ngram": 3}
     assert copy.framing == original.framing
+
+    (tmp_path / "small" / "generation.json").write_text('{"format": 2}')
+    with pytest.raises(InputError, match="has format 2"):
+        load_for_inference(out, overrides={"mesh.data": 1})

@@ -10,6 +10,7 @@ from t5x_lite.models.weights import Networks
 from t5x_lite.parallel.mesh import MeshSettings
 from t5x_lite.training.configure import load_config
 from tests.hub.conftest import VOCAB_SIZE
+from tests.hub.folders import read_tensors, write_tensors
 
 
 def grown(folder, added):
@@ -61,3 +62,14 @@ def test_new_tokens_do_not_inherit_t5s_padded_rows(added, exported):
 def test_padded_rows_stay_when_no_token_is_added(exported):
     before, folder = exported("t5:tiny")
     np.testing.assert_array_equal(grown(folder, 0)["model.embedding.table"], before["model.embedding.table"])
+
+
+@pytest.mark.parametrize("family", ["bert", "electra"])
+def test_a_task_drops_the_pretraining_heads_without_a_warning(family, exported, caplog):
+    _, folder = exported(f"{family}:tiny", num_layers=1)
+    write_tensors(folder, read_tensors(folder) | {"stray.weight": np.zeros(1, np.float32)})
+    keys = {"init_from": str(folder), "data.length": 32}
+    experiment = load_config("finetune/tag", overrides=keys).fitted_to(VOCAB_SIZE)
+    weights = Networks(experiment.objective.networks(experiment.model)).weights
+    load_weights(open_model(str(folder)), weights, MeshSettings(data=1).build(), seed=0)
+    assert caplog.messages == [f"These weights of {folder} are not used: stray.weight."]

@@ -115,9 +115,30 @@ def test_flags_files_and_standard_input_agree(folders, tmp_path, capsys, monkeyp
         f"\ufeffa,b\r\nx y,{texts[0]}\r\nz w,{texts[1]}\r\n".encode()
     )
     assert command(capsys, folders["label"], "--file", table, "--column", "b", "--json") == expected
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(table.read_bytes())))
+    assert command(capsys, folders["label"], "--column", "b", "--json") == expected
     monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO("\r\n".join(texts).encode())))
     lines = [f"{result['label']}  {result['probability']:.4f}  {result['text']}\n" for result in expected]
     assert command(capsys, folders["label"]) == "".join(lines)
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--column=txet"], "standard input has no column 'txet', which --column names"),
+        (["--config.objective.text_columns=review", "--config.data.format=csv"], "give --column"),
+    ],
+)
+def test_a_wrong_column_is_named(flags, message, folders, capsys, monkeypatch):
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(b"id,text\n1,a b\n2,c d\n")))
+    assert main(["predict", folders["label"], "--config.mesh.data=1", *flags]) == 2
+    assert message in capsys.readouterr().err
+
+
+def test_a_wrong_path_is_named_before_the_model_is_opened(tmp_path, capsys):
+    (tmp_path / "new.txt").write_text("a")
+    assert main(["predict", "./no-such-model", "--file", str(tmp_path / "nwe.txt")]) == 2
+    assert "Did you mean new.txt?" in capsys.readouterr().err
 
 
 def test_questions_keep_their_ids_and_print_as_text(folders, tmp_path, capsys):

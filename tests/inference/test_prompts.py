@@ -42,7 +42,8 @@ def test_prompts_read_alike_however_they_were_saved(tmp_path, name, content):
     [
         ("empty.txt", b"\n\n", "no prompts"),
         ("old.txt", b"fine\ncaf\xe9\n", "line 2: the text is not valid UTF-8"),
-        ("two.jsonl", b'{"a": "x", "b": "y"}\n', "Rename one of a, b to prompt"),
+        ("two.jsonl", b'{"a": "x", "b": "y"}\n', "no field named prompt, only a, b"),
+        ("ids.csv", b"id\n1\n2\n", "no field named prompt, only id"),
         ("gap.jsonl", b'{"prompt": "x"}\n{"other": "y"}\n', "line 2: the record has no field 'prompt'"),
     ],
 )

@@ -3,6 +3,8 @@ import math
 import pytest
 
 from t5x_lite.errors import InputError
+from t5x_lite.objectives.tasks.extractive_qa import ExtractiveQA
+from t5x_lite.objectives.tasks.text_to_text import TextToText
 from t5x_lite.training.scoring.best import BestTracker
 from t5x_lite.training.settings import EvalSettings
 
@@ -44,6 +46,19 @@ def test_a_resume_forgets_a_best_that_no_longer_compares_or_exists():
         ({"best": "score", "max_examples": 5}, "text"),
     ):
         assert BestTracker(EvalSettings(**settings), held_out).carried_over(best, [2, 3]) is None
+
+
+@pytest.mark.parametrize(
+    ("task", "keys"),
+    [(TextToText, {"metrics": ("bleu",)}), (TextToText, {"beams": 4}), (ExtractiveQA, {"answer_length": 5})],
+)
+def test_a_resume_forgets_a_best_that_the_task_scored_otherwise(task, keys):
+    def tracker(**keys):
+        return BestTracker(EvalSettings(best="score"), "text", task(**keys))
+
+    best = tracker(**keys).after(None, 1, {"loss": 1.0, "score": 0.5})
+    assert tracker(**keys).carried_over(best, [1]) == best
+    assert tracker().carried_over(best, [1]) is None
 
 
 def test_what_cannot_be_watched_is_refused():

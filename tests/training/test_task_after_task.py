@@ -21,6 +21,12 @@ SUMMARIES = {"name": "text_to_text", "template": "summarize: ", "metrics": ["rou
         (SUMMARIES, {"name": "text_to_text"}, {"name": "text_to_text"}),
         (SUMMARIES, {}, SUMMARIES),
         ({"name": "classify", "glue": "cola"}, {"name": "classify"}, {"name": "classify"}),
+        (
+            {"name": "text_to_text", "target_length": 9, "by_source": {}},
+            {"name": "tag"},
+            {"name": "text_to_text"},
+        ),
+        ({"name": "extractive_qa", "unanswerable": True}, {}, {"name": "extractive_qa"}),
         ({"name": "classify", "regression": True}, {}, {"name": "classify"}),
     ],
 )

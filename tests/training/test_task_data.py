@@ -180,3 +180,9 @@ def test_a_regression_that_is_asked_for_stays_one_on_whole_numbers(opened, tmp_p
     file = write_lines(tmp_path / "a.jsonl", [{"text": f"text {n}", "label": n % 5} for n in range(20)])
     task = opened(file, suggested={"labels": None, "regression": True}, objective__regression=True).task
     assert task.regression and task.labels is None
+
+
+def test_a_forgotten_init_from_is_pointed_out(opened, classes, caplog):
+    with caplog.at_level("INFO", "t5x_lite"):
+        opened(classes).check(rows=8)
+    assert "There is no init_from, so the task is learned from scratch." in caplog.messages

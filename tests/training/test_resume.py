@@ -90,6 +90,12 @@ def test_any_other_change_is_refused_showing_the_difference(interrupted, text_fi
     assert RunDirectory(interrupted).steps() == [2, 4]
 
 
+@pytest.mark.parametrize("change", [{"model__d_model": 32}, {"optimizer__name": "adafactor"}])
+def test_no_fork_is_offered_for_a_change_that_a_fork_refuses_too(interrupted, text_file, change):
+    with pytest.raises(InputError, match=r"To start afresh, give a new --workdir\.$"):
+        train(small(text=text_file, workdir=interrupted, **change), interrupted)
+
+
 def test_an_edited_file_is_refused(interrupted, text_file, tmp_path):
     edited = tmp_path / "edited.jsonl"
     edited.write_text(text_file.read_text().replace("a", "e", 1))

@@ -70,9 +70,7 @@ def check_fork(source: RunDirectory, experiment: Experiment, progress: Progress)
     config, new = source.read_record().config, identity(experiment)
     old = new | flatten(config) | keys_of(config)  # a key that the source does not have is no change
     old |= {f"model.{name}": value for name, value in identity(build(ModelSettings, config["model"])).items()}
-    fixed = {"optimizer.name", *(f"model.{name}" for name in ARCHITECTURE_KEYS)}
-    fixed |= {name for name in new if name.startswith("tokenizer.")}
-    if differences := _differences(old, new, fixed):
+    if differences := _differences(old, new, filter(_is_fixed_in_a_fork, new)):
         raise InputError(
             f"A fork keeps the architecture, tokenizer and optimizer of {source.path}, but:"
             f"{_indented(differences)}\nTo start from its weights alone, use init_from."
@@ -101,6 +99,15 @@ def warn_of_another_architecture(model: Pretrained, experiment: Experiment) -> N
         logger.warning(f"The weights of {model.reference} were trained in another network:{_indented(lines)}")
 
 
+def _is_fixed_in_a_fork(key: str) -> bool:
+    section, _, name = key.partition(".")
+    return (
+        key == "optimizer.name"
+        or section == "tokenizer"
+        or (section == "model" and name in ARCHITECTURE_KEYS)
+    )
+
+
 def _differences(old: Tree, new: Tree, names: Iterable[str]) -> list[str]:
     return [
         f"{name} was {old.get(name, 'unset')} and is now {new.get(name, 'unset')}"
@@ -115,8 +122,7 @@ def _indented(lines: list[str]) -> str:
 
 def _refusal(run: RunDirectory, how: str, differences: list[str]) -> InputError:
     latest = shlex.quote(f"{run.path}@{run.steps()[-1]}")
-    return InputError(
-        f"{run.path} cannot be resumed {how}:{_indented(differences)}\n"
-        f"To carry on from its checkpoint with the change, give a new --workdir and "
-        f"--config.fork_from={latest}. To start afresh, give a new --workdir alone."
-    )
+    mend = "To start afresh, give a new --workdir."
+    if not any(_is_fixed_in_a_fork(line.partition(" ")[0]) for line in differences):
+        mend += f" To carry on from its checkpoint with the change, also give --config.fork_from={latest}"
+    return InputError(f"{run.path} cannot be resumed {how}:{_indented(differences)}\n{mend}")

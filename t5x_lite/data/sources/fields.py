@@ -46,11 +46,8 @@ def usual_text_fields(sample: Sequence[Mapping[str, Any]]) -> list[str]:
 
 
 def prose_fields(sample: Sequence[Mapping[str, Any]]) -> list[str]:
-    def holds_prose(name: str) -> bool:
-        texts = (text_of(record, name) for record in sample)
-        return any(isinstance(text, str) and PROSE.search(text) for text in texts)
-
-    return [name for name in field_names(sample) if holds_prose(name)]
+    texts = ((name, text_of(record, name)) for record in sample for name in record)
+    return list(dict.fromkeys(name for name, text in texts if isinstance(text, str) and PROSE.search(text)))
 
 
 def text_of(record: Any, name: str) -> str | Fault:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from t5x_lite.config.keys import key
 from t5x_lite.errors import InputError
-from t5x_lite.models.settings.core import CoreKeys
+from t5x_lite.models.settings.core import MOST_LAYERS, CoreKeys
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -17,7 +17,7 @@ class BlockKeys(CoreKeys):
     bottleneck_values: bool = key(
         False, "Attention's values are made inside the bottleneck too, and it has one entrance, not two."
     )
-    stacked_mlps: int = key(4, "MLPs in a bottleneck block, one after another.", ge=1)
+    stacked_mlps: int = key(4, "MLPs in a bottleneck block, one after another.", ge=1, le=MOST_LAYERS)
     wide_output: bool = key(
         False, "The output layer reads all of `d_model`, with columns of its own past `embedding_dim`."
     )

@@ -9,14 +9,16 @@ from t5x_lite.kernels.attention.names import Backend
 
 Layout = Literal["encoder", "decoder", "encoder_decoder"]
 
+MOST_LAYERS = 10_000  # more is a slip, and would hang as the config loads
+
 
 @dataclass(frozen=True, kw_only=True)
 class CoreKeys:
     layout: Layout = key("decoder", "BERT's, GPT's or T5's arrangement of stacks.")
     d_model: int = key(512, "Width of the residual stream.", ge=1)
-    num_layers: int = key(6, "Layers in each stack.", ge=1)
+    num_layers: int = key(6, "Layers in each stack.", ge=1, le=MOST_LAYERS)
     num_decoder_layers: int | None = key(
-        None, "An encoder-decoder's decoder layers, if not `num_layers`.", ge=1
+        None, "An encoder-decoder's decoder layers, if not `num_layers`.", ge=1, le=MOST_LAYERS
     )
     share_layers: bool = key(False, "All layers of a stack use the same weights, as in ALBERT.")
 

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from t5x_lite.cli.columns import aligned
+from t5x_lite.scaling.notation import duration
 
 Figures = Mapping[str, Any]
 
@@ -27,7 +28,7 @@ def compare(plans: Sequence[Figures]) -> str:
     if "target" in plans[0]:
         columns["on"] = lambda plan: plan["target"]
         columns["memory"] = lambda plan: _bytes(plan["memory_bytes"]) if plan["fits"] else "does not fit"
-        columns[f"at {plans[0]['mfu']:.0%} MFU"] = lambda plan: _duration(plan["hours"] * 3600)
+        columns[f"at {plans[0]['mfu']:.0%} MFU"] = lambda plan: duration(plan["hours"] * 3600)
     if "compiled" in plans[0]:
         columns["compiled"] = lambda plan: (
             _bytes(plan["compiled"]["memory_bytes"]) if plan["compiled"]["fits"] else "does not fit"
@@ -51,7 +52,7 @@ def _arithmetic(plan: Figures) -> str:
     ]
     if "target" not in plan:
         return aligned([("FLOPs", ""), *rows])
-    times = ["", _duration(plan["step_seconds"]), _duration(plan["hours"] * 3600)]
+    times = ["", duration(plan["step_seconds"]), duration(plan["hours"] * 3600)]
     header = ("FLOPs", "", f"on {plan['target']} at {plan['mfu']:.0%} MFU")
     return aligned([header, *((*row, time) for row, time in zip(rows, times, strict=True))])
 
@@ -112,10 +113,3 @@ def _gigaflops(flops: float) -> str:
 
 def _bytes(size: int) -> str:
     return f"{size / 2**30:,.2f} GiB" if size >= 2**27 else f"{size / 2**20:.1f} MiB"
-
-
-def _duration(seconds: float) -> str:
-    for unit, length in (("days", 86400), ("hours", 3600), ("minutes", 60)):
-        if seconds >= 2 * length:
-            return f"{seconds / length:,.1f} {unit}"
-    return f"{seconds:.3g} s" if seconds >= 1 else f"{seconds * 1000:.3g} ms"

@@ -23,7 +23,7 @@ _DEFAULT_NAME = "report.html"
 def report(sources: Sequence[str], out: str | None, options: FitOptions) -> Page:
     """Writes the page and its files."""
     given = [_absolute(source) for source in sources]
-    places = list(dict.fromkeys(inner for place in given for inner in _runs_inside(place) or [place]))
+    places = list(dict.fromkeys(inner for place in given for inner in _inside(place) or [place]))
     names = _short_names(places)
     tables = [
         place for place in places if not is_url(place) and (Path(place).is_file() or is_sweep(Path(place)))
@@ -55,11 +55,15 @@ def _absolute(source: str) -> str:
     return source.rstrip("/") if is_url(source) else os.path.normpath(Path(source).expanduser().absolute())
 
 
-def _runs_inside(place: str) -> list[str]:
-    """A local folder of runs stands for them all."""
-    if is_url(place) or not Path(place).is_dir() or is_sweep(place) or RunDirectory(place).holds_run():
+def _inside(place: str) -> list[str]:
+    """A local folder of runs or sweeps stands for them all."""
+
+    def is_ours(folder: Path) -> bool:
+        return is_sweep(folder) or RunDirectory(folder).holds_run()
+
+    if is_url(place) or not Path(place).is_dir() or is_ours(Path(place)):
         return []
-    return [str(inner) for inner in sorted(Path(place).iterdir()) if RunDirectory(inner).holds_run()]
+    return [str(inner) for inner in sorted(Path(place).iterdir()) if is_ours(inner)]
 
 
 def _short_names(places: Sequence[str]) -> dict[str, str]:

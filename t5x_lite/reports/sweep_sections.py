@@ -72,7 +72,7 @@ def _overview(rows: Sequence[SweepRow], has_one_loss: bool) -> Html:
         "size": " to ".join(sizes),
         "tokens": " to ".join(tokens),
     }
-    figures["most epochs"] = f"{max(row.epochs for row in rows):.3g}"
+    figures["most epochs"] = compact(max(row.epochs for row in rows))
     if has_one_loss and (scores := [row.score for row in rows if row.score is not None]):
         figures["highest score"] = f"{max(scores):.4f}"
     elif has_one_loss and (losses := [row.loss for row in finished if row.loss is not None]):
@@ -92,7 +92,7 @@ def _runs(page: Page, rows: Sequence[SweepRow]) -> Iterator[Html]:
             compact(row.size),
             compact(row.tokens),
             scientific(row.flops),
-            f"{row.epochs:.2f}",
+            compact(row.epochs),
             f"{row.learning_rate:.3g}",
             "–" if row.loss is None else f"{row.loss:.4f}",
             *["–" if row.score is None else f"{row.score:.4f}"] * has_scores,
@@ -113,8 +113,10 @@ def _runs(page: Page, rows: Sequence[SweepRow]) -> Iterator[Html]:
         *["score"] * has_scores,
         "status",
     ]
-    remark = markup.tag("p", "Size counts the output layer, but no other embeddings.")
-    yield markup.panel("Every run", markup.table(header, cells, marked=_best_of_each_budget(rows)), remark)
+    best = _best_of_each_budget(rows)
+    shading = " A shaded run is the best of its budget." if best else ""
+    remark = markup.tag("p", f"Size counts the output layer, but no other embeddings.{shading}")
+    yield markup.panel("Every run", markup.table(header, cells, marked=best), remark)
     directories = {row.name: RunDirectory(row.folder) for row in rows}
     runs = [Run.read(directory, name) for name, directory in directories.items() if directory.holds_run()]
     scales = {"loss": Scale("training loss", log=True), "gradient_norm": Scale("gradient norm", log=True)}

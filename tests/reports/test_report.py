@@ -141,7 +141,9 @@ def test_a_grid_ranks_its_settings_over_seeds(tmp_path, capsys):
 
 def test_families_are_never_ranked_against_each_other(tmp_path, capsys):
     cases = [({"preset": "bert"}, "mlm-1", one_run(1.0)), ({"preset": "gpt2"}, "causal_lm-2", one_run(3.0))]
-    page, _ = report(capsys, write_sweep(tmp_path, cases))
+    page, _ = report(
+        capsys, write_sweep(tmp_path / "families", cases).parent
+    )  # a folder stands for its sweeps
     assert [[row[0] for row in table[1:]] for table in page.tables] == [["case0-run"], ["case1-run"]]
     assert "measure different things" in page.text
     assert "lowest" not in page.text

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 
 from t5x_lite.errors import InputError, suggest
 from t5x_lite.scaling.fitting.numbers import MULTIPLES
+from t5x_lite.wording import listed
 
 ROLES = ("parameters", "tokens", "flops", "loss")
 
@@ -76,7 +77,7 @@ def find_columns(header: Sequence[str], named: Mapping[str, str]) -> dict[str, s
         raise InputError(
             f"No column is known to hold the {' or the '.join(wanted)}. A fit needs the loss, and two of parameters, "
             f"tokens and FLOPs. Use {' or '.join(f'--{role}' for role in wanted)} to name one of: "
-            f"{', '.join(map(repr, header))}."
+            f"{listed((repr(name[:40]) for name in header), 30)}."
         )
     return found
 

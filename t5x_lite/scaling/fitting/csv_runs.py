@@ -1,5 +1,6 @@
 """Reads anyone's table of runs."""
 
+import itertools
 import math
 import re
 from collections import defaultdict
@@ -30,6 +31,7 @@ _NO_VALUE = re.compile(
     re.IGNORECASE,
 )
 _SUMMARY = re.compile(r"((grand |sub)?totals?|sum|mean|average|median):?", re.IGNORECASE)
+_HEAD = 50  # rows
 _FLOPS_PER_6ND = (0.1, 50)
 
 
@@ -74,14 +76,21 @@ def _read_rows(path: Path, named: Mapping[str, str]) -> Rows:
     refuse_foreign(path)
 
     def read(encoding: str | None) -> list[Record]:
+        def table(delimiter: str | None, most: int | None) -> list[Record]:
+            settings = ReadSettings(header=True, delimiter=delimiter, encoding=encoding)
+            return list(itertools.islice(read_table(path, settings), most))
+
         # Decimal commas can look like a better delimiter than the real one, so the header decides.
-        tables = [
-            list(read_table(path, ReadSettings(header=True, delimiter=delimiter, encoding=encoding)))
-            for delimiter in (None, ";", "tab", ",")
-        ]
-        return max(
-            tables, key=lambda table: names.known_names(h := _header(table)) + len({*h} & {*named.values()})
-        )
+        headers = {delimiter: _header(table(delimiter, _HEAD)) for delimiter in (None, ";", "tab", ",")}
+        if any(name.startswith("{") for name in headers[None][:1]):
+            raise InputError(f"{path} is JSON. Give a sweep's directory, or a CSV of runs.")
+        known = {
+            delimiter: names.known_names(header) + len({*header} & {*named.values()})
+            for delimiter, header in headers.items()
+        }
+        # With no column known it will be refused, and may be a whole corpus.
+        is_hopeless = not any(known.values()) and not named
+        return table(max(known, key=known.__getitem__), _HEAD if is_hopeless else None)
 
     records = read(None)
     if any(record == undecodable("utf-8") for _, record in records):

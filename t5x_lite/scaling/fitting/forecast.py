@@ -8,6 +8,7 @@ import numpy as np
 from t5x_lite.scaling.fitting.analysis import Analysis
 from t5x_lite.scaling.fitting.estimate import Estimate, NoFit
 from t5x_lite.scaling.fitting.isoflop import scatter
+from t5x_lite.scaling.notation import times
 
 METHODS = {"law": "the law", "isoflop": "the IsoFLOP minima"}
 
@@ -52,7 +53,7 @@ def forecast(analysis: Analysis, flops: float, method: str | None = None) -> For
     if beyond > _FAR:
         side = "below the smallest" if shortfall > 1 else "beyond the largest"
         notes.append(
-            f"The budget is {beyond:,.0f}× {side} run. Test the forecast on a budget in between first."
+            f"The budget is {times(beyond)} {side} run. Test the forecast on a budget in between first."
         )
     if parameters.high > 10 * parameters.low:
         notes.append(

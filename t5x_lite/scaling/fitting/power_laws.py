@@ -8,9 +8,9 @@ from t5x_lite.scaling.fitting.estimate import RESAMPLES, Estimate, NoFit, there_
 from t5x_lite.scaling.fitting.points import Points, levels
 
 AXES = {"parameters": "N", "tokens": "D", "flops": "C"}
+NOUNS = {"parameters": "size", "tokens": "tokens", "flops": "compute"}
 
 _FLATTEST = 1e-3
-_NOUNS = {"parameters": "size", "tokens": "tokens", "flops": "compute"}
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ def fit_power_law(points: Points, axis: str) -> PowerLaw:
     ranks = levels(planned if axis == "flops" else getattr(points, axis))
     ordered = points[np.lexsort((points.loss, ranks))]
     frontier = ordered[ordered.loss < np.minimum.accumulate(np.append(np.inf, ordered.loss))[:-1]]
-    noun = _NOUNS[axis]
+    noun = NOUNS[axis]
     if len(frontier) < 3:
         raise NoFit(
             f"A power law in {noun} needs 3 runs that each beat every run with less, "

@@ -1,13 +1,14 @@
 """A summary as tables of text, which the terminal and the report both show."""
 
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
 from t5x_lite.scaling.fitting.forecast import METHODS
 from t5x_lite.scaling.fitting.law import CONSTANTS
-from t5x_lite.scaling.fitting.power_laws import AXES
+from t5x_lite.scaling.fitting.power_laws import AXES, NOUNS
 from t5x_lite.scaling.fitting.summary import Summary
-from t5x_lite.scaling.notation import compact, scientific
+from t5x_lite.scaling.notation import compact, duration, scientific, times
 from t5x_lite.wording import counted
 
 _INTERVAL = "95% interval"
@@ -46,8 +47,9 @@ def _law(summary: Summary) -> Table:
     ]
     if held := summary["holdout"]:
         remarks.append(
-            f"Fitted without the {counted(held['runs'], 'largest run')} (up to {held['reach']:.3g}× the compute of the "
-            f"rest), it is off there by {held['mean_error']:.2%} on average and {held['largest_error']:.2%} at most."
+            f"Fitted without the {counted(held['runs'], 'largest run')} (up to {times(held['reach'])} the "
+            f"compute of the rest), it is off there by {held['mean_error']:.2%} on average and "
+            f"{held['largest_error']:.2%} at most."
         )
     title = f"The law L = E + A/N^alpha + B/D^beta, from {summary['runs']} runs"
     return Table(title, ["constant", "value", _INTERVAL, "standard error"], rows, remarks)
@@ -56,7 +58,7 @@ def _law(summary: Summary) -> Table:
 def _power_laws(summary: Summary) -> Table:
     rows = [
         [
-            f"{AXES[axis]}, {axis.replace('flops', 'FLOPs')}",
+            f"{AXES[axis]}, {NOUNS[axis]}",
             *_cells(law, "exponent", "{:.4f}".format),
             scientific(law["scale"] or float("inf")),
             str(law["runs"]),
@@ -77,7 +79,7 @@ def _isoflop(summary: Summary) -> Table:
     rows = [
         [scientific(curve["flops"]), str(curve["runs"])]
         + (
-            [*_cells(curve, "parameters", compact), compact(curve["tokens"]), _decimal(curve["loss"])]
+            [*_best_size(curve), compact(curve["tokens"]), _decimal(curve["loss"])]
             if curve["inside"]
             else ["none", "", "", ""]
         )
@@ -88,11 +90,17 @@ def _isoflop(summary: Summary) -> Table:
     return Table("IsoFLOP minima", header, rows, [_growth(trend)] if trend else [])
 
 
+def _best_size(curve: Summary) -> tuple[str, str]:
+    """An interval of no width means that no run was left over to show the noise."""
+    size, interval = _cells(curve, "parameters", compact)
+    return size, "–" if math.isclose(*curve["parameters_interval"]) else interval
+
+
 def _budget(budget: Summary) -> Table:
     title = f"For {scientific(budget['flops'])} FLOPs"
     if budget["target"]:
-        title += f" ({budget['hours']:,.4g} hours on {budget['target']} at {budget['mfu']:.0%} MFU)"
-    reach = {axis: f"{multiple:.3g}×" for axis, multiple in budget["extrapolation"].items()}
+        title += f" ({duration(budget['hours'] * 3600)} on {budget['target']} at {budget['mfu']:.0%} MFU)"
+    reach = {axis: times(multiple) for axis, multiple in budget["extrapolation"].items()}
     rows = [
         ["size", *_cells(budget, "parameters", compact), reach["parameters"]],
         ["tokens", *_cells(budget, "tokens", compact), reach["tokens"]],
@@ -104,7 +112,7 @@ def _budget(budget: Summary) -> Table:
         remarks.append(
             f"The config has depth {config['num_layers']}, width {config['d_model']} and size "
             f"{compact(config['size'])}. Its {config['steps']:,} steps take {compact(config['tokens'])} tokens, "
-            f"or {config['epochs']:.3g} epochs."
+            f"or {times(config['epochs'])} the data."
         )
     return Table(title, ["", "forecast", _INTERVAL, "against the most in any run"], rows, remarks)
 

@@ -158,6 +158,8 @@ class SweepDirectory:
 
     def earlier(self) -> Manifest | None:
         """The sweep that is here already. Other files that a new one would overwrite are refused."""
+        if file := next((part for part in (self.path, *self.path.parents) if part.is_file()), None):
+            raise InputError(f"Cannot use {self.path} as --workdir: {file} is a file.")
         if read_manifest(self.manifest_file, "runs") is not None:
             return self.read()
         parts = (self.manifest_file, self.runs, self.table_file, self.path / "config.json")

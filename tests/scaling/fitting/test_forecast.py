@@ -29,7 +29,7 @@ def test_with_6nd_the_optimum_is_the_closed_form():
     )
     assert predicted.loss.value == pytest.approx(true_loss(size, 1e23 / 6 / size))
     assert predicted.extrapolation["flops"] == pytest.approx(1e23 / 9.6e19)
-    assert "1,042× beyond the largest run" in " ".join(predicted.notes)
+    assert "1,040× beyond the largest run" in " ".join(predicted.notes)
 
 
 @pytest.mark.parametrize(("law", "method"), [(small_loss, "law"), (unlike_the_law, "isoflop")])

@@ -188,6 +188,8 @@ def test_what_is_not_this_format_is_refused(tmp_path, text_file, finished_run):
     assert is_sweep(tmp_path) and not is_sweep(finished_run)
     with pytest.raises(InputError, match="no readable sweep"):
         planned(finished_run, text_file, sweep__grid={"seed": [0]})
+    with pytest.raises(InputError, match="is a file"):
+        planned(text_file / "sweep", text_file, sweep__grid={"seed": [0]})
     with SweepDirectory(tmp_path).claim(), pytest.raises(InputError, match="Another process"):
         swept(tmp_path, text_file, Instant(), sweep__grid={"seed": [0]})
     file = tmp_path / "sweep.json"

@@ -2,12 +2,15 @@
 
 import inspect
 import json
-from collections.abc import Mapping
+import logging
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
 import jax
 import numpy as np
+from jax.sharding import AbstractDevice, AbstractMesh
 
 from t5x_lite.config.validate import to_tree
 from t5x_lite.data.vocabulary import Vocabulary
@@ -69,9 +72,10 @@ def _made_up_setup(objective: Objective, experiment: Experiment) -> Setup:
     setup = experiment.setup(
         Vocabulary.synthetic(_VOCABULARY_SIZE, max(needs.sentinels, experiment.tokenizer.sentinels or 100))
     )
-    positions = setup.model.max_positions or setup.length
-    sizes = {"vocab_size": _VOCABULARY_SIZE, "max_positions": positions}
-    return replace(setup, model=replace(setup.model, **sizes, dtype="float32", scan_layers=True))  # type: ignore[arg-type]
+    model = replace(
+        setup.model, vocab_size=_VOCABULARY_SIZE, max_positions=setup.model.max_positions or setup.length
+    )
+    return replace(setup, model=replace(model, dtype="float32", attention_backend="plain", scan_layers=True))
 
 
 def _checked_example(objective: Objective, setup: Setup) -> Example:
@@ -191,7 +195,23 @@ def _check_loss(objective: Objective, setup: Setup, example: Example) -> None:
                     f"should be one number and {wanted[1]}, as {name}_weights is for 2 rows."
                 )
 
-    jax.eval_shape(traced, weights, batch, np.int32(0))
+    with _on_a_described_cpu():
+        jax.eval_shape(traced, weights, batch, np.int32(0))
+
+
+@contextmanager
+def _on_a_described_cpu() -> Iterator[None]:
+    """Asking JAX for its devices would take the accelerator, perhaps from a sweep's runs."""
+    cpu = AbstractDevice(device_kind="cpu", num_cores=1, platform="cpu")
+    mesh = AbstractMesh((1, 1, 1), ("data", "fsdp", "tensor"), abstract_device=cpu)
+    kernels = logging.getLogger("t5x_lite.kernels")  # which would name a kernel that the run does not use
+    level = kernels.level
+    kernels.setLevel(logging.WARNING)
+    try:
+        with jax.sharding.use_abstract_mesh(mesh):
+            yield
+    finally:
+        kernels.setLevel(level)
 
 
 def _require_kind(value: Any, kind: type, source: str) -> None:

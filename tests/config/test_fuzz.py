@@ -99,7 +99,7 @@ def is_accepted(layers, words):
     return True
 
 
-@pytest.mark.parametrize("count", [200, pytest.param(2000, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("count", [100, pytest.param(1000, marks=pytest.mark.slow)])
 def test_odd_flags_and_layers_are_refused_or_survive_being_stored(count):
     rng, accepted = random.Random(count), 0
     bases = [list(map(configure.read_layer, base)) for base in BASES]

@@ -1,7 +1,9 @@
 """The mistakes of an objective's author, each made by one edit to the guide's files."""
 
 import itertools
+import os
 import re
+import subprocess
 import sys
 
 import pytest
@@ -31,8 +33,10 @@ def edited(tmp_path, monkeypatch):
     return load
 
 
-def test_the_guides_objective_passes(edited):
+def test_the_guides_objective_passes_in_silence(edited, caplog):
+    caplog.set_level("INFO")
     assert edited("0.3", "0.25").objective.terms() == {"token": 1.0, "ahead": 0.25}
+    assert [record for record in caplog.records if record.name.startswith("t5x_lite")] == []
 
 
 @pytest.mark.parametrize(
@@ -87,3 +91,20 @@ def test_no_shipped_objective_would_be_refused(name, layout):
     experiment = small({"encoder": "bert:tiny", "decoder": "gpt2:tiny", "encoder_decoder": "t5:tiny"}[layout])
     parts = [part for _, part in objective_of(name, layout).components()]
     assert [try_objective(part, experiment) for part in parts] == [None] * len(parts)
+
+
+@pytest.mark.slow
+def test_the_trial_takes_no_device_and_suits_any_back_end(tmp_path):
+    list(commands_of("extend", tmp_path, {}))
+    code = (
+        "import t5x_lite; t5x_lite.load_config('narrow.py', overrides={'model.attention_backend': 'cudnn'})"
+    )
+    # JAX would refuse this platform as soon as it was asked for a device.
+    done = subprocess.run(
+        [sys.executable, "-c", code],
+        cwd=tmp_path,
+        env=os.environ | {"JAX_PLATFORMS": "none"},
+        capture_output=True,
+        text=True,
+    )
+    assert (done.returncode, done.stderr) == (0, "")

@@ -12,9 +12,10 @@ from collections.abc import Mapping
 
 import psutil
 
-from t5x_lite import load_config, train
+from t5x_lite import load_config
 from t5x_lite.training.host_memory import keep_freed_memory
 from t5x_lite.training.running.trackers import Silence
+from t5x_lite.training.train import train
 
 KEYS = {
     "model.d_model": 16,

@@ -71,7 +71,7 @@ def test_the_guides_objective_passes_in_silence(edited, caplog):
             "(nnx := __import__('flax.nnx').nnx).Linear(2, 2, rngs=nnx.Rngs(0))",
             "Make it with self.linear_head()",
         ),
-        ('["ahead"](hidden)', '["ahaed"](hidden)', "line 34: KeyError: 'ahaed'"),
+        ('networks["ahead"]', 'networks["ahaed"]', "line 31: KeyError: 'ahaed'"),
         ("def loss(", "def losses(", "loss() gives ['token'], but terms() names ['ahead', 'token']"),
         ('"ahead": ahead}', '"ahead": ahead.total}', "It should be a Term"),
         ('"ahead": ahead}', '"ahead": ahead._replace(total=ahead.losses)}', "a total of shape (2, 128)"),

@@ -81,7 +81,7 @@ def _texts(
     from t5x_lite.data.labelled.rows import files_of
     from t5x_lite.data.sources.records import format_of
 
-    if asked and any(format_of(file, settings) == "text" for file in files_of(files, settings)):
+    if asked and all(format_of(file, settings) == "text" for file in files_of(files, settings)):
         settings = replace(settings, format="tsv")  # a table whose name does not say so, as in a pipe
     try:
         return read_texts(files, settings, asked or trained)

@@ -8,7 +8,6 @@ import re
 import signal
 import sys
 from collections.abc import Sequence
-from pathlib import Path
 
 from t5x_lite import __version__
 from t5x_lite.cli.options import split_overrides
@@ -59,8 +58,8 @@ def _not_understood(words: Sequence[str], arguments: argparse.Namespace) -> str:
     mend = f"`t5x-lite {command} --help` lists what it takes."
     if "config" in arguments and re.fullmatch(r"--(\w+(\.\w+)+|seed|init_from|fork_from)", flag):
         mend = f"A config key is set with --config.{flag.removeprefix('--')}=VALUE."
-    elif not flag.startswith("-") and any(Path(word).exists() for word in words):
-        mend = f"If the shell expanded a pattern or split a name, put that in quotes. {mend}"
+    elif not flag.startswith("-"):
+        mend = f"If the shell expanded a pattern or split a value, put that in quotes. {mend}"
     return f"{command} does not understand {listed(words)}. {mend}"
 
 

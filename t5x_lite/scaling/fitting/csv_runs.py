@@ -74,6 +74,8 @@ def read_csv_runs(
 
 def _read_rows(path: Path, named: Mapping[str, str]) -> Rows:
     refuse_foreign(path)
+    if re.search(r"\.jsonl?(\.(gz|zst|xz|bz2))?$", path.name, re.IGNORECASE):
+        raise InputError(f"{path} is JSON. Give a sweep's directory, or a CSV of runs.")
 
     def read(encoding: str | None) -> list[Record]:
         def table(delimiter: str | None, most: int | None) -> list[Record]:
@@ -82,8 +84,6 @@ def _read_rows(path: Path, named: Mapping[str, str]) -> Rows:
 
         # Decimal commas can look like a better delimiter than the real one, so the header decides.
         headers = {delimiter: _header(table(delimiter, _HEAD)) for delimiter in (None, ";", "tab", ",")}
-        if any(name.startswith("{") for name in headers[None][:1]):
-            raise InputError(f"{path} is JSON. Give a sweep's directory, or a CSV of runs.")
         known = {
             delimiter: names.known_names(header) + len({*header} & {*named.values()})
             for delimiter, header in headers.items()

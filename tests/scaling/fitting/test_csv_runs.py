@@ -94,7 +94,6 @@ def test_other_objectives_and_tokenizers_are_other_groups(read):
         ("N,D,loss\n1M,1B,3\n1,000,000,1B,3\n2M,1B,3\n", "line 3: the row has 5 cells"),
         ("N,D,loss\n1.3,26,2.5\n", "put it in the column's name"),
         ("N,D,C,loss\n1.3B,26B,2.3,2.5\n", "cannot be one run"),
-        ('{"text": "a", "id": 1}\n' * 3, "is JSON"),
         pytest.param(
             "word,tag\n" + "a,b\n" * 500 + "a,b,c,d\n", "one of: 'word', 'tag'", id="read no further"
         ),

@@ -65,6 +65,7 @@ def test_mistakes_exit_with_their_cause(tmp_path, capsys):
     for words, message in [
         ([sweep], "no law to fit. `t5x-lite report` compares its runs"),
         ([tmp_path], "is not a sweep's directory"),
+        ([sweep / "sweep.json"], "is JSON"),
         ([tmp_path / "gone.csv"], "does not exist"),
         ([few], "needs at least 6 runs"),
         ([few, "--drop-highest=2"], "with 2 runs to fit"),

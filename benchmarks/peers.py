@@ -68,8 +68,9 @@ def serve_ours(pipe: Connection, config: str, overrides: Json) -> None:
         pipe.send((seconds, program.flops_per_step / seconds / current_peak(program.mesh)))
 
 
-def serve_torch(pipe: Connection, compiled: bool) -> None:
-    keep_freed_memory()  # it helps PyTorch too
+def serve_torch(pipe: Connection, compiled: bool, stock_malloc: bool) -> None:
+    if not stock_malloc:
+        keep_freed_memory()  # it helps PyTorch too
     import torch
     from torch_step import TorchStep
 
@@ -82,11 +83,11 @@ def serve_torch(pipe: Connection, compiled: bool) -> None:
 
 
 class Race:
-    def __init__(self, config: str, overrides: Json, modes: list[str]) -> None:
+    def __init__(self, config: str, overrides: Json, modes: list[str], stock_malloc: bool) -> None:
         self.config, self.pipes, self.processes = config, {}, []
         self._start("t5x_lite", serve_ours, config, overrides)
         for mode in modes:
-            self._start(mode, serve_torch, mode == "compiled")
+            self._start(mode, serve_torch, mode == "compiled", stock_malloc)
         model_and_batches = self.pipes["t5x_lite"].recv()
         for mode in modes:
             self.pipes[mode].send(model_and_batches)
@@ -140,14 +141,16 @@ def main() -> None:
     parser.add_argument(
         "--microbatches", type=int, default=1, help="more, on both sides, lets a pair share one GPU"
     )
+    parser.add_argument(
+        "--stock-malloc", action="store_true", help="PyTorch goes without our malloc settings"
+    )
     arguments = parser.parse_args()
     on_gpu = arguments.suite == "gpu"
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # PyTorch needs its share
     for config in arguments.only or SUITES[arguments.suite]:
         overrides = SUITES[arguments.suite][config] | {"train.microbatches": arguments.microbatches}
-        with contextlib.closing(
-            Race(config, overrides, ["compiled"] if on_gpu else ["eager", "compiled"])
-        ) as race:
+        modes = ["compiled"] if on_gpu else ["eager", "compiled"]
+        with contextlib.closing(Race(config, overrides, modes, arguments.stock_malloc)) as race:
             race.wait_until_ready()
             race.run(arguments.rounds, arguments.steps or (8 if on_gpu else 2))
 

@@ -57,11 +57,11 @@ PAIRS = {
         Recipe("modern_decoder:mini", {}, 788),
     ),
     "encoder": (
-        Recipe("roberta:tiny", _shape(3, 192) | _SHORT_ROWS, 2488, (5e-4, 1e-3, 2e-3), trial_steps=500),
+        Recipe("roberta:tiny", _shape(3, 192) | _SHORT_ROWS, 3000, (5e-4, 1e-3, 2e-3), trial_steps=500),
         Recipe("modern_encoder:mini", _SHORT_ROWS, 536),
     ),
     "encoder_decoder": (
-        Recipe("t5:tiny", _shape(2, 144), 3938, (0.01, 0.02, 0.04, 0.08, 0.16)),
+        Recipe("t5:tiny", _shape(2, 144), 4200, (0.01, 0.02, 0.04, 0.08, 0.16)),
         Recipe("modern_encoder_decoder:mini", {}, 1100),
     ),
 }

@@ -35,7 +35,8 @@ def trace(problem, backend="auto", **options):
         ({"platform": "tpu", "bias": "learned"}, "plain"),
         ({"platform": "tpu", "bias": "learned", "queries": 4096, "keys": 4096}, "blockwise"),
         ({"platform": "cpu"}, "blockwise"),
-        ({"platform": "cpu", "queries": 256, "keys": 256, "bias": "learned"}, "blockwise"),
+        ({"platform": "cpu", "queries": 512, "keys": 512, "heads": 12}, "blockwise"),
+        ({"platform": "cpu", "queries": 512, "keys": 512, "heads": 4, "bias": "learned"}, "plain"),
         ({"platform": "cpu", "queries": 64, "keys": 64}, "plain"),
     ],
 )

@@ -76,7 +76,7 @@ def test_a_narrower_student_imitates_a_classifier(regression):
     networks = Networks(objective.networks(student))
     weights = random_weights(networks)
     batch = {"inputs": random_ids(ROWS, LENGTH), "label_weights": np.ones((ROWS, 1), np.float32)}
-    batch |= dict.fromkeys(["first_tokens", "labels"], np.zeros((ROWS, 1), np.int32))
+    batch |= dict.fromkeys(["first_tokens", "last_tokens", "labels"], np.zeros((ROWS, 1), np.int32))
     terms = terms_of(objective, networks, weights, batch)
 
     plain, taught_weights = objective.unwrapped(), {name[8:]: array for name, array in weights.items()}

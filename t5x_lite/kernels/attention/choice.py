@@ -17,8 +17,6 @@ logger = logging.getLogger(__name__)
 
 _MODULES = {"triton": "triton.attention"}
 _PLATFORMS = {"cudnn": "gpu", "triton": "gpu", "splash": "tpu"}
-# The most logits in one head's square for which plain attention is preferred to blockwise.
-_PLAIN_LOGITS = {"cpu": 256**2, "gpu": 2048**2, "tpu": 2048**2}
 
 
 def kernel(case: Case, backend: str) -> Callable[..., jax.Array]:
@@ -51,10 +49,7 @@ def choose(case: Case, backend: str) -> tuple[str, str]:
 
 def _preferences(case: Case) -> list[tuple[str, str]]:
     """Back ends and their merits, best first."""
-    most = _PLAIN_LOGITS.get(case.platform, _PLAIN_LOGITS["gpu"])
-    if case.platform == "cpu" and case.bias == "learned":  # Its gradient nearly doubles plain's time.
-        most //= 4
-    if case.queries * case.keys <= most:
+    if _is_small(case):
         portable = ("plain", "the square of logits is small")
     else:
         portable = ("blockwise", "its memory is linear in length")
@@ -66,6 +61,13 @@ def _preferences(case: Case) -> list[tuple[str, str]]:
     triton = ("triton", "it applies masks, relative bias and dropout inside the kernel")
     simple = case.segments != "packed" and case.bias == "none" and case.window is None and not case.prefix
     return [cudnn, triton, portable] if simple else [triton, cudnn, portable]
+
+
+def _is_small(case: Case) -> bool:
+    """Whether plain attention is quicker than blockwise, in memory that can be spared."""
+    if case.platform == "cpu":  # With few heads, a block is too little work to share among cores.
+        return case.heads * case.queries * case.keys <= 4 * 512**2
+    return case.queries * case.keys <= 2048**2
 
 
 def _obstacle(case: Case, backend: str) -> str | None:

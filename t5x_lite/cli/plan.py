@@ -20,6 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "presets",
         nargs="*",
+        default=[],
         metavar="PRESET",
         help="configs to compare in a table, each under every --config",
     )

@@ -116,3 +116,8 @@ def test_a_refusal_names_the_section_of_the_key():
     for name in rng.sample(KEYS, 60):
         with pytest.raises(InputError, match=name.partition(".")[0]):
             configure.load_config(overrides={name: object()})
+    for name in rng.choices(sorted(set(KEYS) - {"init_from", "fork_from"}), k=300):
+        try:
+            configure.load_config(overrides={name: Typed(rng.choice(VALUES))})
+        except InputError as error:
+            assert name.partition(".")[0] in str(error), name

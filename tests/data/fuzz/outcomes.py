@@ -39,6 +39,7 @@ def as_texts(path, **keys):
 
 def as_classes(path, **keys):
     examples = read_labelled([str(path)], ReadSettings(**keys))
+    assert examples
     assert all(text.encode() for example in examples for text in (*example.texts, example.label))
     if labels.are_scores(examples):
         return labels.scores(examples)
@@ -47,12 +48,14 @@ def as_classes(path, **keys):
 
 def as_pairs(path, **keys):
     pairs = read_pairs([str(path)], ReadSettings(**keys))
+    assert pairs
     assert all(text.encode() for pair in pairs for text in (pair.source, *pair.targets))
     return pairs
 
 
 def as_tagged(path, **keys):
     sentences = read_tagged([str(path)], ReadSettings(**keys))
+    assert sentences
     ids = tag_ids(sentences, find_tags(sentences))
     assert [len(sentence.words) for sentence in sentences] == list(map(len, ids))
     return sentences
@@ -60,6 +63,7 @@ def as_tagged(path, **keys):
 
 def as_questions(path, **keys):
     questions = read_questions([str(path)], ReadSettings(**keys))
+    assert questions
     assert all(each.context.startswith(*answer) for each in questions for answer in each.answers)
     return questions
 

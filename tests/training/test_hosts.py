@@ -144,7 +144,7 @@ def test_a_hung_host_ends_all(text_file, tmp_path, monkeypatch):
         (tmp_path / "hang").touch()
         assert hosts.wait() == [1, 1]
         assert all("No step has ended for 25 seconds" in errors for errors in hosts.stderr)
-        assert "training/prefetch.py" in hosts.stderr[1]
+        assert "training/feed/prefetch.py" in hosts.stderr[1]
 
 
 def test_a_save_that_fails_on_one_host_ends_all_and_the_one_before_survives(

@@ -9,7 +9,6 @@ from typing import Any
 
 from t5x_lite.cli import options
 from t5x_lite.cli.columns import aligned
-from t5x_lite.cli.plan import share
 from t5x_lite.scaling.targets import DEFAULT_MFU
 
 _COLUMNS = {
@@ -47,7 +46,7 @@ def add_law_arguments(parser: argparse._ActionsContainer) -> None:
     )
     parser.add_argument("--target", metavar="T", help="the hardware, such as v5e-256 or h100-8")
     parser.add_argument(
-        "--mfu", type=share, help=f"share of the target's peak rate to assume ({DEFAULT_MFU})"
+        "--mfu", type=options.share, help=f"share of the target's peak rate to assume ({DEFAULT_MFU})"
     )
     parser.add_argument(
         "--method", choices=("law", "isoflop"), help="how to size the model. By default, what predicts better"

@@ -34,6 +34,17 @@ def add_model(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def share(text: str) -> float:
+    """An argparse type."""
+    try:
+        value = float(text.removesuffix("%")) / (100 if text.endswith("%") else 1)
+    except ValueError:
+        value = 0
+    if not 1e-6 <= value <= 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a share above 0 and up to 1, such as 0.45")
+    return value
+
+
 def whole_number(text: str) -> int:
     """An argparse type."""
     if not text.isdecimal() or int(text) < 1:

@@ -29,7 +29,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--target", help="hardware to fit, such as v5e-256 or h100-8 (that of a --config hardware/NAME:COUNT)"
     )
     parser.add_argument(
-        "--mfu", type=share, default=DEFAULT_MFU, help=f"share of the peak rate to assume ({DEFAULT_MFU})"
+        "--mfu",
+        type=options.share,
+        default=DEFAULT_MFU,
+        help=f"share of the peak rate to assume ({DEFAULT_MFU})",
     )
     parser.add_argument(
         "--compile", action="store_true", help="also ask the target's own compiler, which takes minutes"
@@ -85,14 +88,3 @@ def _hint_at_comparing(configs: list[str]) -> None:
         logger.warning(
             "These configs were layered into one model. To compare: t5x-lite plan %s", " ".join(presets)
         )
-
-
-def share(text: str) -> float:
-    """An argparse type."""
-    try:
-        value = float(text.removesuffix("%")) / (100 if text.endswith("%") else 1)
-    except ValueError:
-        value = 0
-    if not 1e-6 <= value <= 1:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a share above 0 and up to 1, such as 0.45")
-    return value

@@ -13,6 +13,7 @@ import numpy as np
 from jax.sharding import AbstractDevice, AbstractMesh
 
 from t5x_lite.config.validate import to_tree
+from t5x_lite.data.tokenizers.settings import FEWEST_SENTINELS
 from t5x_lite.data.vocabulary import Vocabulary
 from t5x_lite.data.window import Window, WindowSpec
 from t5x_lite.errors import InputError, located
@@ -68,10 +69,8 @@ def _check_keys(objective: Objective) -> None:
 def _made_up_setup(objective: Objective, experiment: Experiment) -> Setup:
     needs = objective.needs(experiment.setup(Vocabulary.synthetic(16, 0)))
     _require_kind(needs, Needs, "needs()")
-    # A tokenizer that is trained has 100 sentinels, whether or not they were asked for.
-    setup = experiment.setup(
-        Vocabulary.synthetic(_VOCABULARY_SIZE, max(needs.sentinels, experiment.tokenizer.sentinels or 100))
-    )
+    sentinels = max(needs.sentinels, experiment.tokenizer.sentinels or FEWEST_SENTINELS)
+    setup = experiment.setup(Vocabulary.synthetic(_VOCABULARY_SIZE, sentinels))
     model = replace(
         setup.model, vocab_size=_VOCABULARY_SIZE, max_positions=setup.model.max_positions or setup.length
     )

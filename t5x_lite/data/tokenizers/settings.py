@@ -6,6 +6,8 @@ from typing import Literal
 from t5x_lite.config.keys import key
 from t5x_lite.errors import InputError
 
+FEWEST_SENTINELS = 100  # in a tokenizer that is trained, whether or not the objective asks for them
+
 _SAMPLE_BYTES_PER_ID = 2_000
 _SMALLEST_SAMPLE = 16_000_000
 _LARGEST_SAMPLE = 128_000_000

@@ -9,10 +9,9 @@ from t5x_lite.data.tokenizers.algorithms import LEARNERS, SPECIALS, Goal
 from t5x_lite.data.tokenizers.base import Tokenizer
 from t5x_lite.data.tokenizers.encoder import split_words
 from t5x_lite.data.tokenizers.growing import add_sentinels, add_tokens
-from t5x_lite.data.tokenizers.settings import TokenizerSettings
+from t5x_lite.data.tokenizers.settings import FEWEST_SENTINELS, TokenizerSettings
 from t5x_lite.errors import InputError
 
-_FEWEST_SENTINELS = 100
 _FEWEST_PIECES = 16
 _DISTINCT_BYTES = 16_000_000  # the trainers' memory follows the distinct words, not the sample
 _DISTINCT_BYTES_FOR_BYTE_BPE = 10_000_000  # there each byte is a symbol, at about 110 bytes of memory
@@ -21,7 +20,7 @@ _BYTES_PER_ENTRY = 8
 
 def train_tokenizer(texts: Sequence[str], settings: TokenizerSettings, *, sentinels: int) -> Tokenizer:
     """`texts` is the sample to learn from, and `sentinels` the number that the objective needs."""
-    sentinels = max(sentinels, _FEWEST_SENTINELS) if settings.sentinels is None else settings.sentinels
+    sentinels = max(sentinels, FEWEST_SENTINELS) if settings.sentinels is None else settings.sentinels
     uses = {
         "special tokens": len(SPECIALS),
         "sentinels": sentinels,

@@ -12,7 +12,7 @@ import numpy as np
 from t5x_lite.data.sources.document import Fault, Record
 from t5x_lite.data.sources.formats.table import read_table
 from t5x_lite.data.sources.lines import undecodable
-from t5x_lite.data.sources.records import refuse_foreign
+from t5x_lite.data.sources.records import format_by_name, refuse_foreign
 from t5x_lite.data.sources.settings import ReadSettings
 from t5x_lite.errors import InputError
 from t5x_lite.scaling.fitting import columns as names
@@ -74,7 +74,7 @@ def read_csv_runs(
 
 def _read_rows(path: Path, named: Mapping[str, str]) -> Rows:
     refuse_foreign(path)
-    if re.search(r"\.jsonl?(\.(gz|zst|xz|bz2))?$", path.name, re.IGNORECASE):
+    if format_by_name(path) == "json":
         raise InputError(f"{path} is JSON. Give a sweep's directory, or a CSV of runs.")
 
     def read(encoding: str | None) -> list[Record]:

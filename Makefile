@@ -13,7 +13,11 @@ LIBTPU_OF_JAX := from importlib.metadata import requires; print(next(r for r in 
 # With these, `plan --compile` builds the step for a GPU that is not there.
 CUDA_PLUGIN_OF_JAX := import jax; print(*(f"jax-cuda13-{part}=={jax.__version__}" for part in ("plugin", "pjrt")))
 
-PYTEST := $(BIN)/python -m pytest --numprocesses=auto --maxprocesses=4 --dist=loadfile
+# Not every platform or package index has these two. Their tests are then skipped, unless NEED_COMPILERS is set.
+install_compiler = $(PIP) --no-deps --upgrade --target $(VENV)/$(1) $(2) \
+	|| { echo "The $(1) compiler could not be installed, so its tests cannot run." >&2; test -z "$(NEED_COMPILERS)"; }
+
+PYTEST := $(BIN)/python -m pytest -rfEs --numprocesses=auto --maxprocesses=4 --dist=loadfile
 
 .PHONY: demo install test test-slow test-all lint format docs gpu-check
 
@@ -63,6 +67,6 @@ $(VENV)/.installed-dev: pyproject.toml setup.py | $(BIN)/python
 
 $(VENV)/.installed-parity: $(VENV)/.installed-dev
 	$(PIP) --editable ".[dev,parity]"
-	$(PIP) --no-deps --upgrade --target $(VENV)/tpu "$$($(BIN)/python -c '$(LIBTPU_OF_JAX)')"
-	$(PIP) --no-deps --upgrade --target $(VENV)/gpu $$($(BIN)/python -c '$(CUDA_PLUGIN_OF_JAX)')
+	$(call install_compiler,tpu,"$$($(BIN)/python -c '$(LIBTPU_OF_JAX)')")
+	$(call install_compiler,gpu,$$($(BIN)/python -c '$(CUDA_PLUGIN_OF_JAX)'))
 	touch $@

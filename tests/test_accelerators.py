@@ -11,6 +11,16 @@ from tests.described_tpu import output_with_libtpu
 pytestmark = pytest.mark.slow
 
 SIZES = {"model.d_model": 256, "model.num_layers": 1, "data.length": 256, "model.dtype": "bfloat16"}
+SHARDED = {"mesh.fsdp": 2, "mesh.tensor": 2, "model.remat": "attention"}
+
+
+def lowered_for(platform, program):
+    """The step's jaxpr and its StableHLO, as text."""
+    batch = {
+        name: jax.ShapeDtypeStruct((4, *array.shape), array.dtype) for name, array in program.shapes.items()
+    }
+    traced = jax.jit(program.steps.train).trace(program.state.abstract, batch)
+    return str(traced.jaxpr), traced.lower(lowering_platforms=(platform,)).as_text()
 
 
 @pytest.mark.filterwarnings("ignore:The Pallas Triton backend is deprecated")
@@ -19,15 +29,19 @@ def test_the_step_lowers_for_cuda_with_fused_attention(preset, monkeypatch):
     monkeypatch.setattr("jax._src.cudnn.fused_attention_stablehlo.check_cudnn_version", lambda: 91000)
     monkeypatch.setattr(devices, "platform", lambda: "gpu")
     experiment = load_config(preset, overrides=SIZES | {"mesh.data": 1})
-    program = synthetic_program(experiment, experiment.mesh.build())
-    batch = {
-        name: jax.ShapeDtypeStruct((4, *array.shape), array.dtype) for name, array in program.shapes.items()
-    }
-    traced = jax.jit(program.steps.train).trace(program.state.abstract, batch)
-    text = traced.lower(lowering_platforms=("cuda",)).as_text()
+    jaxpr, text = lowered_for("cuda", synthetic_program(experiment, experiment.mesh.build()))
     assert all(f"attention_{kernel}" in text for kernel in ("forward", "query_gradient", "key_gradient"))
-    is_cross_attention_on_cudnn = "dot_product_attention_fwd" in str(traced.jaxpr)
+    is_cross_attention_on_cudnn = "dot_product_attention_fwd" in jaxpr
     assert is_cross_attention_on_cudnn == (preset == "t5_1_1:tiny")
+
+
+def test_the_sharded_step_lowers_for_a_tpu_with_splash_attention(monkeypatch):
+    """Unlike compiling, this needs no libtpu."""
+    monkeypatch.setattr(devices, "platform", lambda: "tpu")
+    experiment = load_config("llama:tiny", overrides=SIZES | SHARDED)
+    program = synthetic_program(experiment, experiment.mesh.build(jax.devices()[:4]))
+    with jax.set_mesh(program.mesh):
+        assert lowered_for("tpu", program)[1].count("@tpu_custom_call") >= 2
 
 
 def test_the_step_compiles_for_a_tpu_with_splash_attention():
@@ -37,8 +51,6 @@ def test_the_step_compiles_for_a_tpu_with_splash_attention():
 def count_tpu_kernels():
     from jax.experimental import topologies
 
-    sharded = load_config(
-        "llama:tiny", overrides=SIZES | {"mesh.fsdp": 2, "mesh.tensor": 2, "model.remat": "attention"}
-    )
+    sharded = load_config("llama:tiny", overrides=SIZES | SHARDED)
     mesh = sharded.mesh.build(topologies.get_topology_desc("v5e:2x2", "tpu").devices)
     print(synthetic_program(sharded, mesh).lower_train_step().compile().as_text().count('"tpu_custom_call"'))

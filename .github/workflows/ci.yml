@@ -23,3 +23,5 @@ jobs:
           python-version: ${{ matrix.python }}
           cache: pip
       - run: bash .ci/run
+        env:
+          NEED_COMPILERS: "1"

@@ -38,8 +38,8 @@ def run(arguments: argparse.Namespace) -> None:
     with Display() as display:
         inputs = Inputs(experiment.data, display.preparing)
         tokenizer = inputs.tokenizer(experiment.tokenizer, sentinels_for(experiment))
-        _check_nothing_is_replaced(out, tokenizer)
-        tokenizer.save(out)
+        if not _is_there_already(out, tokenizer):
+            tokenizer.save(out)
         fit = measure(tokenizer, inputs.sample(_MEASURED_BYTES))
     vocabulary = tokenizer.vocabulary
     result: dict[str, Any] = {"vocab_size": vocabulary.size, "sentinels": len(vocabulary.sentinels)}
@@ -49,14 +49,15 @@ def run(arguments: argparse.Namespace) -> None:
     logger.info("Train with it by adding --config.tokenizer.path=%s", out)
 
 
-def _check_nothing_is_replaced(out: AnyPath, tokenizer: "Tokenizer") -> None:
-    from t5x_lite.data.tokenizers.loading import load_tokenizer
+def _is_there_already(out: AnyPath, tokenizer: "Tokenizer") -> bool:
+    """Then it is left alone, since a model's copy holds more than ours. Any other is refused."""
+    from t5x_lite.data.tokenizers.loading import MAIN_FILES, load_tokenizer
 
-    if not any((out / name).exists() for name in ("tokenizer.json", "tokenizer_config.json")):
-        return
+    if not any((out / name).exists() for name in (*MAIN_FILES, "tokenizer_config.json")):
+        return False
     with contextlib.suppress(InputError):
         if load_tokenizer(out).fingerprint == tokenizer.fingerprint:
-            return
+            return True
     raise InputError(
         f"{out} holds another tokenizer, which a model may depend on. Choose another --out, or delete it. "
         "The new one is cached, and will not be trained again."

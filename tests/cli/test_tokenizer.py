@@ -43,6 +43,17 @@ def test_another_tokenizer_is_never_overwritten(run, tmp_path):
     assert load_tokenizer(tmp_path / "out").vocabulary.size == 500
 
 
+def test_a_models_own_files_are_left_as_they_are(run, tmp_path):
+    run("tokenizer", f"--out={tmp_path}")
+    file = tmp_path / "tokenizer_config.json"
+    file.write_text(richer := json.dumps(json.loads(file.read_text()) | {"chat_template": "{{ messages }}"}))
+    assert run("tokenizer", f"--out={tmp_path}")["vocab_size"] == 500 and file.read_text() == richer
+
+    (tmp_path / "bert").mkdir()
+    (tmp_path / "bert" / "vocab.txt").write_text("[PAD]\n[UNK]\n[CLS]\n[SEP]\n[MASK]\nword\n")
+    assert "holds another tokenizer" in run("tokenizer", f"--out={tmp_path / 'bert'}")[1]
+
+
 def test_out_must_be_a_folder(run, tmp_path):
     status, err = run("tokenizer", f"--out={tmp_path / 'a.jsonl'}")
     assert status == 2 and "is a file" in err

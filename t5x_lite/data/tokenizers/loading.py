@@ -18,7 +18,7 @@ from t5x_lite.errors import InputError
 from t5x_lite.storage.manifests import check_format
 from t5x_lite.storage.paths import AnyPath, as_path
 
-_MAIN_FILES = (
+MAIN_FILES = (
     "tokenizer.json",
     "spiece.model",
     "spm.model",
@@ -32,7 +32,7 @@ _MAIN_FILES = (
 def load_tokenizer(path: str | AnyPath) -> Tokenizer:
     place, file = _locate(str(path))
     # The configs beside a file of another name may well belong to something else.
-    config = _read_configs(place, file) if file.name in _MAIN_FILES else {}
+    config = _read_configs(place, file) if file.name in MAIN_FILES else {}
     check_format(f"The tokenizer {path}", config.get(FORMAT_KEY, FORMAT_VERSION), FORMAT_VERSION)
     try:
         pipeline = _read(place, file, config)
@@ -64,13 +64,13 @@ def _locate(path: str) -> tuple[str, Path]:
         file = given.with_name("vocab.json") if given.name == "merges.txt" else given
         return str(given.parent), on_disk(file)
     place = str(given / "tokenizer") if (given / "tokenizer").is_dir() else path
-    for name in _MAIN_FILES:
+    for name in MAIN_FILES:
         if found := fetch(place, name):
             return place, found
     models: list[AnyPath] = list(as_path(place).glob("*.model")) if given.is_dir() else []
     if len(models) == 1:
         return place, on_disk(models[0])
-    raise InputError(f"{path} holds no tokenizer: none of {', '.join(_MAIN_FILES)} is there.")
+    raise InputError(f"{path} holds no tokenizer: none of {', '.join(MAIN_FILES)} is there.")
 
 
 def _read_configs(place: str, main_file: Path) -> Json:

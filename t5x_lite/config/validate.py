@@ -54,6 +54,12 @@ def identity(settings: Any) -> Tree:
     return values
 
 
+def without_defaults(cls: type, tree: Mapping[str, Any]) -> Tree:
+    """The keys of a section that were chosen. They stay the same when a release adds a key."""
+    defaults = {field.name: _plain(field.default) for field in dataclasses.fields(cls)}
+    return {name: value for name, value in tree.items() if value != defaults.get(name, dataclasses.MISSING)}
+
+
 def fields_by_key(cls: type, prefix: str = "") -> Iterator[tuple[str, dataclasses.Field[Any]]]:
     """Every key under `cls`, with those of each shipped part."""
     for field in dataclasses.fields(cls):

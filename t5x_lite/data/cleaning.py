@@ -1,13 +1,12 @@
 """The rules by which C4 was cleaned (Raffel et al. 2020, section 2.2), each counted."""
 
-import dataclasses
 import re
 from collections import Counter
 from dataclasses import dataclass
 
-import xxhash
-
 from t5x_lite.config.keys import key
+from t5x_lite.config.validate import to_tree, without_defaults
+from t5x_lite.data.hashing import digest_of
 from t5x_lite.data.sources.document import Fault
 from t5x_lite.data.sources.lines import read_lines
 from t5x_lite.data.sources.settings import ReadSettings
@@ -47,9 +46,8 @@ class CleanSettings:
 
     def fingerprint(self) -> str:
         """Covers what the block list says, not where it is."""
-        entries = _read_block_list(self.block_list)
-        values = dataclasses.asdict(self) | {"block_list": sorted(entries)}
-        return xxhash.xxh3_128_hexdigest(repr((RULES_VERSION, sorted(values.items()))).encode())
+        rules = without_defaults(CleanSettings, to_tree(self) | {"block_list": None})
+        return digest_of(RULES_VERSION, rules, sorted(_read_block_list(self.block_list)))
 
 
 class Cleaner:

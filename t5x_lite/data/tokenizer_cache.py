@@ -1,10 +1,10 @@
 """Trains a tokenizer once for each text and settings, however many runs ask for it."""
 
-import dataclasses
 import logging
 from collections.abc import Callable
 
 from t5x_lite.config.cache import shared_folder
+from t5x_lite.config.validate import to_tree, without_defaults
 from t5x_lite.data.hashing import digest_of
 from t5x_lite.data.store.files import read_json, write_json
 from t5x_lite.data.tokenizers.base import Tokenizer
@@ -23,7 +23,7 @@ def cached_tokenizer(
     from t5x_lite.data.tokenizers.training import train_tokenizer
 
     cache, locks = shared_folder("tokenizers"), shared_folder("locks")
-    recipe = digest_of(dataclasses.asdict(settings), sentinels)
+    recipe = recipe_of(settings, sentinels)
     alias = cache / f"{digest_of(recipe, stamp)}.json"
 
     def cached() -> AnyPath | None:
@@ -40,6 +40,10 @@ def cached_tokenizer(
                         train_tokenizer(texts, settings, sentinels=sentinels).save(folder)
                 write_json(alias, folder.name)
     return load_tokenizer(str(cached()))
+
+
+def recipe_of(settings: TokenizerSettings, sentinels: int) -> str:
+    return digest_of(without_defaults(TokenizerSettings, to_tree(settings)), sentinels)
 
 
 def _is_saved(folder: AnyPath) -> bool:

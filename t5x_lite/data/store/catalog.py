@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from t5x_lite.config.cache import shared_folder
+from t5x_lite.config.validate import without_defaults
 from t5x_lite.data.hashing import digest_of
 from t5x_lite.data.settings import DataSettings
 from t5x_lite.data.sources.part import Part
@@ -20,7 +21,7 @@ from t5x_lite.storage.paths import AnyPath
 def reading_key(data: DataSettings) -> str:
     """Covers every setting that changes which text comes out of given files."""
     settings = {field.name: getattr(data, field.name) for field in dataclasses.fields(ReadSettings)}
-    return digest_of(READERS_VERSION, settings, data.clean.fingerprint())
+    return digest_of(READERS_VERSION, without_defaults(ReadSettings, settings), data.clean.fingerprint())
 
 
 class CatalogEntry:

@@ -6,8 +6,11 @@ from pathlib import Path
 
 import pytest
 
+from t5x_lite.data.cleaning import CleanSettings
 from t5x_lite.data.corpus import open_corpus
 from t5x_lite.data.settings import DataSettings
+from t5x_lite.data.store.catalog import reading_key
+from t5x_lite.data.tokenizer_cache import recipe_of
 from t5x_lite.data.tokenizers.loading import load_tokenizer
 from t5x_lite.data.tokenizers.settings import TokenizerSettings
 from t5x_lite.data.window import WindowSpec
@@ -21,6 +24,15 @@ def stored(tmp_path_factory):
         archive.extraction_filter = getattr(tarfile, "data_filter", None)  # early Python 3.11 lacks it
         archive.extractall(folder)
     return folder
+
+
+def test_what_was_prepared_is_still_found_in_the_cache():
+    """A new key, left at its default, must not change these names."""
+    data = DataSettings(text_field="text", clean=CleanSettings(lines=True))
+    assert (reading_key(data), recipe_of(TokenizerSettings(vocab_size=500), sentinels=100)) == (
+        "2cee777ba542dc0fb9fe8159adf20087",
+        "4433a4649cfd160f56428a521c548e4e",
+    )
 
 
 def test_the_store_gives_its_text_split_and_stream(stored):

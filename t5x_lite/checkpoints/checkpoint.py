@@ -4,7 +4,7 @@ import contextlib
 import functools
 import json
 import zlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -14,6 +14,7 @@ from etils import epath
 
 from t5x_lite.checkpoints.checksums import checksums
 from t5x_lite.checkpoints.orbax_folders import FROZEN, brief_cause, is_outage, orbax_path
+from t5x_lite.checkpoints.run_directory import RunDirectory
 from t5x_lite.errors import InputError, RunError
 from t5x_lite.models.weights import Arrays
 from t5x_lite.parallel import hosts
@@ -47,8 +48,15 @@ class Progress:
 
 
 class Checkpoint:
-    def __init__(self, checkpoints: AnyPath, step: int) -> None:
+    def __init__(self, checkpoints: AnyPath, step: int, tokenizer: str | None = None) -> None:
         self.folder, self._frozen_folder = checkpoints / str(step), checkpoints / FROZEN
+        self._tokenizer = tokenizer
+
+    @classmethod
+    def of_run(cls, run: RunDirectory, steps: Sequence[int]) -> list["Checkpoint"]:
+        """Each refuses to open if it was trained with another tokenizer than the run's."""
+        tokenizer = run.read_record().fingerprints.get("tokenizer")
+        return [cls(run.checkpoints, step, tokenizer) for step in steps]
 
     @property
     def progress(self) -> Progress:
@@ -127,9 +135,19 @@ class Checkpoint:
             raise self._damaged("its manifest is not whole")
         if str(step := manifest["progress"].get("step")) != self.folder.name:
             raise self._damaged(f"its manifest is that of step {step}")
+        if self._tokenizer and (manifest.get("tokenizer") or self._tokenizer) != self._tokenizer:
+            raise InputError(
+                f"The checkpoint {self.folder} was trained with another tokenizer than the run that it lies in. "
+                "Put it back beside its own config.json and tokenizer."
+            )
         return manifest
 
     def _damaged(self, cause: str) -> DamagedCheckpointError:
+        if not self.folder.exists():
+            return DamagedCheckpointError(
+                f"The checkpoint {self.folder} is no longer there. A run that trains on deletes all but its last "
+                "checkpoint.keep, and those of checkpoint.keep_every and checkpoint.keep_steps."
+            )
         return DamagedCheckpointError(f"The checkpoint {self.folder} is damaged: {cause}.")
 
 

@@ -10,9 +10,11 @@ from pathlib import Path
 from t5x_lite.storage.bucket_path import BucketPath
 from t5x_lite.storage.paths import AnyPath
 from t5x_lite.storage.threads import concurrently
+from t5x_lite.storage.writing import sync_folder
 
 FROZEN = "frozen"  # beside the steps
 
+_UNFINISHED = "*.orbax-checkpoint-tmp*"
 _BEGUN = "_CHECKPOINT_METADATA"
 _FINISHED = "commit_success.txt"
 # TensorStore raises ValueError for everything, and gcsfs a plain OSError for a 403.
@@ -51,6 +53,13 @@ def finished_steps(checkpoints: AnyPath) -> list[int]:
         return sorted(int(folder.name) for folder, finished in _marked(checkpoints).items() if finished)
     folders = checkpoints.iterdir() if checkpoints.is_dir() else []
     return sorted(int(folder.name) for folder in folders if folder.name.isdecimal())
+
+
+def sync_unfinished(checkpoints: AnyPath) -> None:
+    """Just before Orbax renames one and deletes older ones. It does not see that they outlast a power cut."""
+    if not isinstance(checkpoints, BucketPath):
+        for folder in checkpoints.glob(_UNFINISHED):
+            sync_folder(folder)
 
 
 def remove_unfinished(checkpoints: AnyPath) -> None:

@@ -5,6 +5,7 @@ import importlib.metadata
 import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass, field
+from pathlib import Path
 from typing import Any
 
 from t5x_lite import __version__
@@ -92,6 +93,11 @@ class RunDirectory:
     @contextlib.contextmanager
     def claim(self) -> Iterator[None]:
         """Holds the directory for one trainer, and tidies what a killed one left."""
+        if isinstance(link := self.checkpoints, Path) and link.is_symlink() and not link.exists():
+            raise InputError(
+                f"{link} is a link to {link.readlink()}, which is not there. "
+                "Mount or restore that to resume, or delete the link to start again."
+            )
         if self.holds_run():
             self.read_record()  # refuses a newer format
         else:
@@ -105,6 +111,17 @@ class RunDirectory:
             remove_unfinished(self.checkpoints)
             fold_segments(self.metrics_file)
             yield
+
+    def make_way(self) -> AnyPath:
+        """For another run, where this one has no checkpoint. They may only be away, and would need these files."""
+        kept = _free_name(self.path / "earlier")
+        kept.mkdir()
+        # A copy, so that the folder is still known as a run if a kill comes now.
+        (kept / self.config_file.name).write_bytes(self.config_file.read_bytes())
+        for part in (self.tokenizer, self.metrics_file, self.spikes_file):
+            if part.exists():
+                part.rename(kept / part.name)  # type: ignore[arg-type]  # The two are of one kind.
+        return kept
 
     def check_claim(self) -> None:
         """Raises if another trainer has taken over, as it may in a bucket. Call it before writing."""
@@ -129,6 +146,9 @@ def split_step(reference: str) -> tuple[str, int | None]:
 
 def set_aside(path: AnyPath, label: str) -> AnyPath:
     """Renames it to `<name>.<label>`, with a number if that is taken."""
-    names = (path.with_name(f"{path.name}.{label}{index or ''}") for index in itertools.count())
-    free = next(name for name in names if not name.exists())
-    return path.rename(free)  # type: ignore[arg-type]  # The two are of one kind.
+    return path.rename(_free_name(path.with_name(f"{path.name}.{label}")))  # type: ignore[arg-type]
+
+
+def _free_name(path: AnyPath) -> AnyPath:
+    names = (path.with_name(f"{path.name}{index or ''}") for index in itertools.count())
+    return next(name for name in names if not name.exists())

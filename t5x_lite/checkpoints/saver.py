@@ -17,7 +17,7 @@ from t5x_lite.checkpoints.checkpoint import (
     manifest_checksum,
 )
 from t5x_lite.checkpoints.checksums import checksums
-from t5x_lite.checkpoints.orbax_folders import FROZEN, brief_cause, orbax_path
+from t5x_lite.checkpoints.orbax_folders import FROZEN, brief_cause, orbax_path, sync_unfinished
 from t5x_lite.checkpoints.retention import Retention
 from t5x_lite.checkpoints.run_directory import RunDirectory
 from t5x_lite.checkpoints.settings import CheckpointSettings
@@ -35,12 +35,16 @@ class Saver:
         self._folder, self._settings, self._owner = run.checkpoints, settings, threading.current_thread()
         kept = [step for step in run.steps() if Checkpoint(run.checkpoints, step).is_kept_for_good]
         self._run = run
+        self._tokenizer = run.read_record().fingerprints.get("tokenizer") if run.holds_run() else None
         self._frozen: dict[str, Any] = {}
         self._retention = Retention(settings, kept, reach)
+        self._background = ocp.AsyncOptions(
+            barrier_sync_fn=self._barrier, post_finalization_callback=lambda: sync_unfinished(run.checkpoints)
+        )
         options = ocp.CheckpointManagerOptions(
             preservation_policy=self._retention,
             cleanup_tmp_directories=not in_bucket(run.checkpoints),  # there, `claim` does it
-            async_options=ocp.AsyncOptions(barrier_sync_fn=self._barrier),
+            async_options=self._background,
         )
         self._manager = ocp.CheckpointManager(orbax_path(run.checkpoints), options=options)
 
@@ -55,6 +59,7 @@ class Saver:
         manifest: dict[str, Any] = {
             "format": FORMAT,
             "progress": asdict(progress),
+            "tokenizer": self._tokenizer,
             "kept_for_good": self._settings.keeps_for_good(progress.step),
             **{group: _listed(arrays) for group, arrays in groups.items()},
         }
@@ -73,9 +78,10 @@ class Saver:
         listed = _listed(frozen)
         if hosts.on_first(lambda: _is_listed(self._run)):
             return listed
-        options = ocp.AsyncOptions(barrier_sync_fn=self._barrier)
         try:
-            with ocp.AsyncCheckpointer(ocp.PyTreeCheckpointHandler(), async_options=options) as writer:
+            with ocp.AsyncCheckpointer(
+                ocp.PyTreeCheckpointHandler(), async_options=self._background
+            ) as writer:
                 writer.save(orbax_path(self._folder / FROZEN), args=ocp.args.PyTreeSave(frozen), force=True)
         except Exception as error:
             raise self._failed(error) from error

@@ -21,7 +21,7 @@ class RunModel(Pretrained):
         self.reference, self.run = reference, run
         self.config = run.read_record().config
         self.tokenizer_path = str(run.tokenizer.absolute())
-        self.checkpoint = Checkpoint(run.checkpoints, self.step)
+        [self.checkpoint] = Checkpoint.of_run(run, [self.step])
         self._merges: dict[str, list[str]] = {}  # by kernel, the two factors of its update
 
     @property

@@ -1,5 +1,6 @@
 """Writes that a kill cannot leave half done. An object is always replaced whole; a file takes some care."""
 
+import errno
 import os
 import tempfile
 from collections.abc import Callable, Iterator
@@ -42,6 +43,19 @@ def write_whole(file: AnyPath, text: str, *, draft_name: str | None = None) -> N
         draft.replace(file)
     finally:
         draft.unlink(missing_ok=True)
+
+
+def sync_folder(folder: Path) -> None:
+    """Waits until all that another library wrote in it is on the disk."""
+    for path in (*folder.rglob("*"), folder):
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        except OSError as error:
+            if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # some file systems cannot, for a folder
+                raise
+        finally:
+            os.close(descriptor)
 
 
 @contextmanager

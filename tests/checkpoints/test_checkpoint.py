@@ -1,3 +1,4 @@
+import contextlib
 import os
 import shutil
 
@@ -40,6 +41,20 @@ def test_the_last_few_and_the_multiples_of_keep_every_are_kept(tmp_path):
     assert save([9], keep=1) == [3, 6, 9]  # a resume that leaves keep_every out deletes none of them
     shutil.rmtree(run.checkpoints / "9" / "manifest")  # as a kill leaves one that was being deleted
     assert save([10], keep=1) == [3, 6, 10]
+
+
+def test_a_checkpoint_is_on_the_disk_before_the_one_before_it_is_deleted(tmp_path, monkeypatch):
+    run, synced = RunDirectory(tmp_path), {}
+    monkeypatch.setattr(
+        os, "fsync", lambda descriptor: synced.update({os.fstat(descriptor).st_ino: run.steps()})
+    )
+    with contextlib.closing(Saver(run, CheckpointSettings(keep=1))) as saver:
+        for step in (1, 2):
+            saver.save(Progress(step), {"w": jax.numpy.zeros(3)}, {})
+    for path in (run.checkpoints / "2" / "manifest" / "metadata", run.checkpoints / "2"):
+        assert synced[path.stat().st_ino] == [1]
+    with pytest.raises(InputError, match=r"checkpoints/1 is no longer there.*checkpoint.keep_steps"):
+        Checkpoint(run.checkpoints, 1).shapes("weights")
 
 
 def test_saves_fall_due_by_step_and_by_the_clock():

@@ -92,6 +92,7 @@ class Objective(ABC):
 
     layouts: ClassVar[tuple[Layout, ...]]
     learns_positions = False  # it has vectors of its own for `model.max_positions` places
+    depends_on_run_length = False  # its loss has a schedule of its own, by `Step.last`
 
     z_loss: float = key(0.0, "Weight of log(Z)², which keeps the logits from drifting.", ge=0)
     label_smoothing: float = key(0.0, "Share of each target spread over the vocabulary.", ge=0, lt=1)

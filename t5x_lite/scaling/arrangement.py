@@ -21,8 +21,7 @@ class Arrangement:
     def of(cls, experiment: Experiment, chips: int, slices: int = 1) -> "Arrangement":
         """As `train` would run on these devices, or the error with which it would refuse to."""
         sizes = experiment.mesh.sizes(chips, slices)
-        experiment.train.check_split(sizes["data"] * sizes["fsdp"])
-        experiment.check_tensor_split(sizes["tensor"])
+        experiment.check_split(sizes)
         return cls(**sizes, remat=experiment.model.remat, microbatches=experiment.train.microbatches)
 
     @property

@@ -10,7 +10,6 @@ import jax
 from t5x_lite.checkpoints.checkpoint import Progress
 from t5x_lite.data.vocabulary import Vocabulary
 from t5x_lite.models.weights import initialize
-from t5x_lite.parallel.mesh import batch_ways
 from t5x_lite.training.compiler import explained_failures
 from t5x_lite.training.experiment import Experiment
 from t5x_lite.training.feed.batches import TrainingBatches
@@ -23,8 +22,7 @@ _DISTINCT_BATCHES = 4
 
 def synthetic_program(experiment: Experiment, mesh: jax.sharding.Mesh) -> Program:
     """Needs no data and no tokenizer: the vocabulary has the size that the config states."""
-    experiment.train.check_split(batch_ways(mesh))
-    experiment.check_tensor_split(mesh.shape["tensor"])
+    experiment.check_split(mesh.shape)
     size = experiment.model.vocab_size or experiment.tokenizer.vocab_size
     vocabulary = Vocabulary.synthetic(size, sentinels=max(need.sentinels for need in experiment.needs()))
     return Program(experiment, vocabulary, mesh, experiment.last_step(Progress()))

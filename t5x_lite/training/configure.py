@@ -18,7 +18,7 @@ from t5x_lite.objectives import DEFAULT_OBJECTIVES
 from t5x_lite.training.experiment import Experiment
 from t5x_lite.training.objective_trial import try_own_objective
 from t5x_lite.training.origins.inherited import FITTED_KEYS, brought_by, lean_keys, portable, suggested_by
-from t5x_lite.training.origins.outside_code import refuse_unasked
+from t5x_lite.training.origins.outside_code import located_in_outside_code, refuse_unasked
 from t5x_lite.training.origins.stored_config import ORIGIN_KEYS, is_same_origin
 from t5x_lite.training.origins.teacher_config import with_teacher, without_teacher
 
@@ -94,7 +94,10 @@ def _has_checkpoint(run: RunDirectory) -> bool:
 
 
 def read_layer(config: str | Path | Layer) -> Layer:
-    """In a run's `config.json`, a given tokenizer is the run's own copy, since the original may be gone."""
+    """In a run's `config.json`, a given tokenizer is the run's own copy, since the original may be gone.
+
+    Likewise, a config that lies in a sweep's directory finds the sweep's tokenizer after a move.
+    """
     if isinstance(config, ConfigDict | Mapping):
         return config
     if not isinstance(config, str | Path):
@@ -102,6 +105,10 @@ def read_layer(config: str | Path | Layer) -> Layer:
     layer = read_config(str(config))
     if (run := _run_holding(config)) and _section(run.read_record().config, "tokenizer").get("path"):
         layer["tokenizer"]["path"] = str(run.tokenizer.absolute())
+    elif isinstance(layer, dict) and isinstance(named := _section(layer, "tokenizer").get("path"), str):
+        beside = Path(config).expanduser().parent / "tokenizers" / Path(named).name
+        if Path(named).parent.name == "tokenizers" and not Path(named).exists() and beside.is_dir():
+            layer["tokenizer"]["path"] = str(beside.absolute())
     return layer
 
 
@@ -122,7 +129,8 @@ def _build(layers: Sequence[Layer], asked: Tree) -> Experiment:
         given = [named for layer in layers if (named := set(ways) & set(_section(layer, section)))]
         if given and isinstance(tree[section], dict):
             tree[section] |= dict.fromkeys(ways[max(map(ways.index, given[-1])) + 1 :])
-    return build(Experiment, tree)
+    with located_in_outside_code(tree):
+        return build(Experiment, tree)
 
 
 def _section(layer: Layer, name: str) -> Any:

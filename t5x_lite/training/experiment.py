@@ -1,6 +1,7 @@
 """A whole config: each part's settings, joined and checked against one another."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -80,7 +81,7 @@ class Experiment:
                 "that the model has a vector for. Lower the first, or raise the second."
             )
         if self.mesh.tensor > 0:
-            self.check_tensor_split(self.mesh.tensor)
+            self._check_tensor_split(self.mesh.tensor)
         # Each part checks itself as it is built.
         self.objective.networks(replace(model, vocab_size=1, max_positions=length))
         self._check_rows()
@@ -95,7 +96,12 @@ class Experiment:
         objective = self.objective.unwrapped()
         return objective if isinstance(objective, Task) else None
 
-    def check_tensor_split(self, ways: int) -> None:
+    def check_split(self, mesh: Mapping[str, int]) -> None:
+        """Its batch and its layers must divide over a mesh of these sizes."""
+        self.train.check_split(mesh["data"] * mesh["fsdp"])
+        self._check_tensor_split(mesh["tensor"])
+
+    def _check_tensor_split(self, ways: int) -> None:
         common = math.gcd(self.model.num_heads, self.model.mlp_width)
         if common % ways:
             raise InputError(

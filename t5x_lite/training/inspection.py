@@ -43,7 +43,7 @@ def inspect_step(
             {
                 "example": number,
                 "origins": origins,
-                "text": _text(example, data.tokenizer) | _labels(example, data.experiment),
+                "text": _text(example, data.tokenizer) | _labels(example, data.settled(start)),
                 "arrays": arrays,
             }
         )

@@ -14,7 +14,6 @@ from t5x_lite.checkpoints.metrics_log import Row, read_rows
 from t5x_lite.checkpoints.run_directory import RunDirectory, split_step
 from t5x_lite.checkpoints.saver import Saver
 from t5x_lite.parallel import hosts
-from t5x_lite.parallel.mesh import batch_ways
 from t5x_lite.training.agreement import require_same_config, require_shared
 from t5x_lite.training.compiler import explained_failures, use_compile_cache
 from t5x_lite.training.experiment import Experiment
@@ -54,7 +53,8 @@ def train(experiment: Experiment, workdir: str | Path, listener: Listener | None
     """Trains in `workdir`, carrying on from its latest checkpoint if it has one. Every host calls it."""
     run, stopper = RunDirectory(workdir), Stopper(experiment.train.max_hours)
     require_same_config(experiment, workdir=str(run.path.absolute()))
-    mesh = _checked_mesh(experiment)
+    mesh = experiment.mesh.build()
+    experiment.check_split(mesh.shape)
     check_wandb(experiment.train.wandb)
     use_compile_cache()
     listener = listener if listener and hosts.is_first() else Silence()
@@ -75,13 +75,6 @@ def _latest_metrics(rows: Sequence[Row], best_step: int | None) -> Row:
     return latest | {name: value for name, value in at_best if name.startswith("eval_")}
 
 
-def _checked_mesh(experiment: Experiment) -> Mesh:
-    mesh = experiment.mesh.build()
-    experiment.train.check_split(batch_ways(mesh))
-    experiment.check_tensor_split(mesh.shape["tensor"])
-    return mesh
-
-
 class _Trainer:
     def __init__(
         self, run: RunDirectory, experiment: Experiment, mesh: Mesh, stopper: Stopper, listener: Listener
@@ -89,7 +82,7 @@ class _Trainer:
         self._run, self._stopper, self._listener = run, stopper, listener
         self._start = start = Start(experiment, run)
         self._data = data = start.open_data(listener)
-        self._experiment = experiment = data.experiment
+        self._experiment = experiment = data.settled(start.origin)
         self.program = Program(
             experiment, data.tokenizer.vocabulary, mesh, experiment.last_step(start.progress)
         )
@@ -140,7 +133,7 @@ class _Trainer:
         """A source that was named without a step may have trained on since the fork."""
         if not (source := self._experiment.fork_from):
             return self._experiment
-        step = self._run.read_record().start["step"]
+        step = self._start.origin.step
         return replace(self._experiment, fork_from=f"{split_step(source)[0]}@{step}")
 
     def _loop_from(

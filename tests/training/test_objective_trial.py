@@ -49,6 +49,12 @@ def test_the_guides_objective_passes_in_silence(edited, caplog):
         ("return WindowSpec(", "return dict(length=", "window() gives dict. It should be a WindowSpec"),
         ("setup.length + 2, overlap", "setup.length / 2, overlap", "window() needs a whole length"),
         ("draw.window.tokens", "draw.tokens", "line 18: AttributeError"),
+        ("super().networks(model)", "super().network(model)", ": AttributeError: 'super' object has no"),
+        (
+            "    def window(",
+            "    def __post_init__(self):\n        1 / 0\n\n    def window(",
+            "line 15: ZeroDivisionError",
+        ),
         ("return example |", "example |", "example() gives NoneType. It should be a dict"),
         ('"inputs": row[:-2]', '"input_ids": row[:-2]', "gives no inputs, only: input_ids, targets"),
         ("row[:-2]", "row[:-2].tolist()", "gives inputs as list. It should be a NumPy array"),

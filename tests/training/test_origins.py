@@ -3,6 +3,8 @@
 import json
 import logging
 import shutil
+from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -10,6 +12,7 @@ import pytest
 from t5x_lite import InputError, load_config, train
 from t5x_lite.checkpoints.run_directory import RunDirectory
 from t5x_lite.cli.main import main
+from t5x_lite.config.validate import to_tree
 from t5x_lite.training.origins.stored_config import is_same_origin
 from tests.runs import arrays_of, edit_record, losses_of, small, write_text
 
@@ -115,6 +118,8 @@ def test_a_fork_knows_its_origin_and_its_batches_after_the_source_is_gone(source
         ("runs/a@4", True),
         ("./runs/a/", True),
         ("/old/x/../runs/a", True),
+        (str(Path.cwd() / "runs/a@4"), True),
+        ("/elsewhere/runs/a@4", False),
         ("runs/a@2", False),
         ("runs/b", False),
         (None, False),
@@ -122,6 +127,15 @@ def test_a_fork_knows_its_origin_and_its_batches_after_the_source_is_gone(source
 )
 def test_an_origin_is_recognized_after_the_project_has_moved(given, same):
     assert is_same_origin("/old/runs/a@4", given) == same
+
+
+@pytest.mark.parametrize("origin", ["init_from", "fork_from"])
+def test_another_objective_takes_a_runs_choices_but_not_its_defaults(origin, source):
+    run, electra = RunDirectory(source), small("electra:tiny", objective__mask_rate=0.25)
+    run.write_record(replace(run.read_record(), config=to_tree(electra)))
+    objective = load_config(overrides={origin: str(source), "objective.name": "mlm"}).objective
+    assert (electra.objective.random_share, electra.objective.unchanged_share) == (0, 0.15)
+    assert (objective.mask_rate, objective.random_share, objective.unchanged_share) == (0.25, 0.1, 0.1)
 
 
 def test_new_tokens_that_fit_in_the_padding_start_at_the_mean(text_file, tmp_path):

@@ -1,6 +1,7 @@
 import json
 import logging
 import shutil
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -9,6 +10,7 @@ from t5x_lite import InputError, load_config, train
 from t5x_lite.checkpoints.run_directory import RunDirectory
 from t5x_lite.data.tokenizers.settings import TokenizerSettings
 from t5x_lite.data.tokenizers.training import train_tokenizer
+from t5x_lite.hub.opening import open_model
 from t5x_lite.training.origins.stored_config import stored_config
 from tests.runs import assert_same_run, edit_record, losses_of, small, write_text
 
@@ -142,15 +144,43 @@ def test_a_kill_before_the_first_checkpoint_starts_again(interrupted, finished_r
     train(small(text=text_file), interrupted)
     assert_same_run(interrupted, finished_run)
     assert (interrupted / "tokenizer" / "tokenizer.json").exists()
-    assert not (interrupted / "metrics.jsonl.earlier").exists()
+    assert not (interrupted / "earlier").exists()
 
 
 def test_the_rows_of_a_run_whose_checkpoints_were_deleted_survive_another(interrupted, text_file):
     shutil.rmtree(interrupted / "checkpoints")
     rows = (interrupted / "metrics.jsonl").read_bytes()
     train(small(text=text_file, seed=1, train__max_hours=1e-9), interrupted)
-    assert (interrupted / "metrics.jsonl.earlier").read_bytes() == rows
+    assert (interrupted / "earlier" / "metrics.jsonl").read_bytes() == rows
     assert len(losses_of(interrupted)) == 1
+
+
+def test_archived_checkpoints_keep_their_tokenizer_and_open_with_no_other(interrupted, text_file, tmp_path):
+    archive = (interrupted / "checkpoints").rename(tmp_path / "archive")
+    (interrupted / "checkpoints").symlink_to(tmp_path / "unmounted")
+    with pytest.raises(InputError, match=r"is a link to .*unmounted, which is not there"):
+        train(small(text=text_file), interrupted)
+
+    (interrupted / "checkpoints").unlink()
+    before = {name: (interrupted / name).read_bytes() for name in ("config.json", "tokenizer/tokenizer.json")}
+    train(small(text=write_text(tmp_path / "other.jsonl", seed=1), train__max_hours=1e-9), interrupted)
+    assert {name: (interrupted / "earlier" / name).read_bytes() for name in before} == before
+
+    shutil.rmtree(interrupted / "checkpoints")
+    shutil.copytree(archive, interrupted / "checkpoints")
+    with pytest.raises(InputError, match="trained with another tokenizer than the run that it lies in"):
+        assert open_model(str(interrupted)).shapes
+    archive.rename(interrupted / "earlier" / "checkpoints")
+    assert open_model(str(interrupted / "earlier")).shapes
+
+
+def test_a_compressed_copy_is_neither_resumed_nor_forked(interrupted, text_file, tmp_path):
+    run = RunDirectory(interrupted)
+    record = run.read_record()
+    run.write_record(replace(record, fingerprints={"tokenizer": record.fingerprints["tokenizer"]}))
+    for keys, workdir in (({}, interrupted), ({"fork_from": str(interrupted)}, tmp_path / "fork")):
+        with pytest.raises(InputError, match=r"is a compressed copy.*--config.init_from="):
+            train(small(text=text_file, **keys), workdir)
 
 
 def test_relative_sources_are_stored_absolute(tmp_path, monkeypatch):
@@ -158,3 +188,6 @@ def test_relative_sources_are_stored_absolute(tmp_path, monkeypatch):
     sources = ["data [2024]/*.txt", "tfds:c4:train[:1%]", "~/books", "corpora:Mine"]
     stored = stored_config(small(data__train=sources))["data"]["train"]
     assert stored == [f"{tmp_path}/data [2024]/*.txt", *sources[1:]]
+    (tmp_path / "bad.txt").touch()
+    stored = stored_config(small(data__clean__block_list="bad.txt"))["data"]["clean"]
+    assert stored["block_list"] == f"{tmp_path}/bad.txt"

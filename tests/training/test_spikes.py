@@ -79,7 +79,7 @@ def test_the_guard_is_off_by_default_and_another_run_inherits_no_skip(guarded, t
     workdir = shutil.copytree(guarded.path, tmp_path / "run", ignore=shutil.ignore_patterns("checkpoints"))
     train(spiking(text_file), workdir)
     assert highest_late_loss(workdir) > 1.1 * highest_late_loss(guarded.path)
-    assert [file.name for file in workdir.glob("spikes*")] == ["spikes.jsonl.earlier"]
+    assert list(workdir.rglob("spikes*")) == [workdir / "earlier" / "spikes.jsonl"]
 
 
 @pytest.mark.slow

@@ -5,6 +5,7 @@ import pickle
 import numpy as np
 import pytest
 
+from t5x_lite.checkpoints.checkpoint import Progress
 from t5x_lite.data.tokenizers.frames import frame_for
 from t5x_lite.errors import InputError
 from t5x_lite.training.feed.opening import open_for_training
@@ -35,11 +36,17 @@ def places(sources):
 
 def test_epochs_become_steps_and_the_later_length_counts(opened, classes):
     data = opened(classes, train__epochs=2.5)
-    assert data.experiment.train.steps == np.ceil(2.5 * data.rows_per_epoch / 8)
+    assert data.settled(Progress()).train.steps == np.ceil(2.5 * data.rows_per_epoch / 8)
     lines = [line for row in range(data.rows_per_epoch) for _, line in data.batches.origins(row)]
     assert len(lines) == len(set(lines)) == len(places(data.train))
-    by_steps = opened(classes, train__steps=7, optimizer__warmup_steps=3).experiment
+    by_steps = opened(classes, train__steps=7, optimizer__warmup_steps=3).settled(Progress())
     assert (by_steps.train.steps, by_steps.train.epochs, by_steps.optimizer.warmup(100)) == (7, None, 3)
+
+
+def test_a_fork_with_another_batch_size_still_ends_after_its_epochs(opened, classes):
+    data = opened(classes, train__epochs=4, train__batch_size=1)
+    halfway = Progress(step=5, examples=2 * data.rows_per_epoch)
+    assert data.settled(halfway).train.steps == 5 + 2 * data.rows_per_epoch
 
 
 def test_a_row_depends_only_on_the_seed_and_its_number(opened, classes):

@@ -3,11 +3,14 @@
 import json
 import logging
 import shutil
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
 from t5x_lite import train
+from t5x_lite.checkpoints.checkpoint import Progress
+from t5x_lite.checkpoints.run_directory import RunDirectory
 from t5x_lite.config.validate import to_tree
 from t5x_lite.errors import InputError
 from t5x_lite.hub.export import export
@@ -15,6 +18,7 @@ from t5x_lite.hub.opening import open_model
 from t5x_lite.scaling.cost import Outline, cost_of
 from t5x_lite.training.configure import config_for_model, load_config
 from t5x_lite.training.evaluate import evaluate
+from t5x_lite.training.origins.continuity import check_fork, check_resume
 from tests.labelled import WRITERS
 from tests.runs import arrays_of, assert_same_run, losses_of, small
 
@@ -181,6 +185,57 @@ def test_a_deberta_teacher_keeps_its_mask_decoder_and_theseus_refuses_it():
     assert "teacher.mask_decoder" in modules and "mask_decoder" not in modules
     with pytest.raises(InputError, match=r"objective\.task\.name=mlm"):
         small("deberta:tiny", objective__name="theseus")
+
+
+def stored_as(experiment, finished_run, folder):
+    """A run with that config, and another's checkpoints."""
+    run = RunDirectory(shutil.copytree(finished_run, folder / "run"))
+    run.write_record(replace(run.read_record(), config=to_tree(experiment)))
+    return run
+
+
+def test_a_fork_without_the_teacher_keeps_the_task_and_the_order_of_its_labels(finished_run, tmp_path):
+    task = {
+        "objective__task__name": "classify",
+        "objective__labels": ["pos", "neg"],
+        "objective__pack": False,
+    }
+    student = small(**task, **described_teacher("gpt2:tiny"))
+    run = stored_as(student, finished_run, tmp_path)
+    keys = {"fork_from": str(run.path), "objective.name": "classify", "train.steps": 7}
+    assert load_config(overrides=keys).objective == student.task
+    check_fork(run, load_config(overrides=keys), Progress(6))
+    with pytest.raises(InputError, match=r"labels was \['pos', 'neg'\] and is now \['neg', 'pos'\]"):
+        check_fork(run, load_config(overrides=keys | {"objective.labels": ["neg", "pos"]}), Progress(6))
+
+
+def test_keys_that_an_older_release_did_not_store_for_the_task_or_teacher_take_their_defaults(
+    finished_run, tmp_path
+):
+    taught = described_teacher("gpt2:tiny")
+    run = stored_as(small(**taught), finished_run, tmp_path)
+    record = run.read_record()
+    del record.config["objective"]["task"]["label_smoothing"]
+    del record.config["objective"]["teacher_config"]["model"]["qk_norm"]
+    run.write_record(record)
+    check_resume(run, small(**taught), Progress(6), is_settled=True)
+    with pytest.raises(InputError, match=r"objective.task.label_smoothing was 0.0 and is now 0.1"):
+        check_resume(run, small(**taught, objective__label_smoothing=0.1), Progress(6), is_settled=True)
+
+
+def test_a_longer_theseus_run_says_that_its_schedule_moves(finished_run, tmp_path, caplog):
+    taught = described_teacher("gpt2:tiny", model__num_layers=2) | KINDS["theseus"]
+    run = stored_as(small(**taught), finished_run, tmp_path)
+    check_resume(run, small(**taught, train__steps=9), Progress(6), is_settled=True)
+    check_fork(run, small(**taught, train__steps=9), Progress(6))
+    assert caplog.text.count("The theseus objective has a schedule of its own") == 2
+
+
+@pytest.mark.parametrize("method", ["prompt_tokens", "adapter_width"])
+def test_no_student_starts_from_a_teacher_whose_tuning_lies_outside_its_layers(method):
+    taught = described_teacher("gpt2:tiny", **{f"model__{method}": 2})
+    with pytest.raises(InputError, match="whose adapters or prompt are no part of its layers"):
+        small(**taught, objective__copy_layers=True)
 
 
 def test_a_teacher_is_no_part_of_the_students_size():

@@ -84,6 +84,11 @@ class Taught(Composite):
         # The two read the same batch.
         self._require_equal(student, teacher, {"layout", "decoder_start"}, "reads its teacher's batches")
         if self.starts_from_teacher:
+            if teacher.is_frozen:
+                raise InputError(
+                    f"The student cannot start from {self.teacher}, whose adapters or prompt are no part of its "
+                    "layers' weights. Use objective.name=distillation without objective.copy_layers."
+                )
             free = {"num_layers", "num_decoder_layers", "pooler", "vocab_size", "max_positions"}
             free |= set() if student.token_types else {"token_types"}
             self._require_equal(student, teacher, _network(student).keys() - free, "starts from its teacher")

@@ -55,6 +55,8 @@ class _Module:
 
 @dataclass(frozen=True, kw_only=True)
 class Theseus(Taught):
+    depends_on_run_length = True
+
     replace_from: float = key(
         0.3, "Chance that a module is replaced in a row, at the first step.", ge=0, le=1
     )

@@ -2,11 +2,11 @@
 
 import re
 from collections.abc import Collection
-from dataclasses import fields, replace
+from dataclasses import replace
 from typing import Any
 
 from t5x_lite.config.layers import Tree
-from t5x_lite.config.validate import build, identity, to_tree
+from t5x_lite.config.validate import build, identity, to_tree, without_defaults
 from t5x_lite.data.corpus import Corpus
 from t5x_lite.data.hashing import digest_of
 from t5x_lite.data.inputs import Inputs
@@ -45,8 +45,9 @@ class CaseOpener:
         self, name: str, preset: str | None, values: Tree, experiment: Experiment
     ) -> tuple[Case, Experiment]:
         """Also gives the experiment with the keys that follow its data filled in."""
+        start = Start(experiment, None)
         if experiment.init_from or experiment.fork_from:
-            data, folder = Start(experiment, None).open_data(self._listener), None
+            data, folder = start.open_data(self._listener), None
         else:
             data = (
                 self._task_data(experiment)
@@ -66,7 +67,7 @@ class CaseOpener:
             fingerprints=data.fingerprints,
             group=_group(experiment, data.fingerprints),
             epochs_per_sequence=max(data.epochs(1).values()),
-        ), data.experiment
+        ), data.settled(start.origin)
 
     def _task_data(self, experiment: Experiment) -> RunData:
         data = open_for_training(experiment, self._trained.get(experiment.tokenizer))
@@ -96,9 +97,9 @@ def experiment_of(case: Case, directory: SweepDirectory) -> Experiment:
     return replace(experiment, tokenizer=replace(experiment.tokenizer, path=path))
 
 
-def value_at(tree: Any, dotted: str, absent: Any = None) -> Any:
+def value_at(tree: Any, dotted: str) -> Any:
     for name in dotted.split("."):
-        tree = tree.get(name, absent) if isinstance(tree, dict) else absent
+        tree = tree.get(name) if isinstance(tree, dict) else None
     return tree
 
 
@@ -125,9 +126,8 @@ def _group(experiment: Experiment, fingerprints: dict[str, str]) -> str:
     """Keys at their defaults are left out, so that a release that adds one renames no group."""
     if experiment.task:  # its scores compare between any models that are given the same examples
         return f"task-{fingerprints['examples'][:6]}"
-    objective, name = experiment.objective, OBJECTIVES.name_of(experiment.objective)
-    defaults = {field.name: field.default for field in fields(objective)}
-    task = {key: value for key, value in identity(objective).items() if value != defaults.get(key)}
+    objective = experiment.objective.unwrapped()  # no teacher has a part in the held-out loss
+    name, task = OBJECTIVES.name_of(objective), without_defaults(type(objective), identity(objective))
     for key in REGULARIZERS:
         task.pop(key, None)
     cap = experiment.eval.max_examples

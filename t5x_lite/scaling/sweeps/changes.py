@@ -3,15 +3,13 @@
 from dataclasses import asdict
 
 from t5x_lite.config.layers import Tree
-from t5x_lite.config.validate import identity, to_tree
+from t5x_lite.config.validate import build
 from t5x_lite.errors import InputError
-from t5x_lite.scaling.sweeps.cases import value_at
 from t5x_lite.scaling.sweeps.directory import Case, Run, SweepDirectory
 from t5x_lite.scaling.sweeps.request import Request
 from t5x_lite.scaling.sweeps.settings import Rules
-from t5x_lite.training.origins.stored_config import ORIGIN_KEYS, is_same_origin
-
-_ABSENT = object()
+from t5x_lite.training.experiment import Experiment
+from t5x_lite.training.origins.continuity import comparable, other_origins_or_code
 
 
 def of_rules(old: Rules, new: Rules) -> list[str]:
@@ -24,15 +22,13 @@ def of_config(case: Case, request: Request) -> list[str]:
         experiment = request.experiment(case.preset, case.values)
     except InputError:  # it is no longer asked for, and may start from a model that is gone
         return []
-    tree, stored = to_tree(experiment), case.config
-    if origins := {
-        name: stored[name] for name in ORIGIN_KEYS if not is_same_origin(stored[name], tree[name])
-    }:
-        return _listed(origins, tree)
-    new = identity(experiment) | {"eval.max_examples": experiment.eval.max_examples}
-    old = {name: value_at(stored, name, _ABSENT) for name in new}
-    # A key from a later release defaults to the old behaviour.
-    return _listed({name: value for name, value in old.items() if value is not _ABSENT}, new)
+    if others := other_origins_or_code(case.config, experiment):
+        return others
+    old, new = (
+        comparable(each) | {"eval.max_examples": each.eval.max_examples}
+        for each in (build(Experiment, case.config), experiment)
+    )
+    return _listed({name: value for name, value in old.items() if name in new}, new)
 
 
 def of_data(old: Case, new: Case) -> list[str]:

@@ -8,6 +8,7 @@ from functools import cached_property
 
 import numpy as np
 
+from t5x_lite.checkpoints.checkpoint import Progress
 from t5x_lite.data.corpus import Corpus
 from t5x_lite.data.tokenizers.base import Tokenizer
 from t5x_lite.objectives.base import Objective, Setup
@@ -28,14 +29,18 @@ class RunData(ABC):
     def __init__(self, experiment: Experiment, tokenizer: Tokenizer) -> None:
         self._experiment, self.tokenizer = experiment, tokenizer
 
-    @cached_property
-    def experiment(self) -> Experiment:
-        """With the keys that follow the data filled in, such as the steps of so many epochs."""
+    def settled(self, origin: Progress) -> Experiment:
+        """With the keys that follow the data filled in, such as the steps of so many epochs.
+
+        `origin` is where the run began. A fork's earlier steps may have had another batch size.
+        """
         train = self._experiment.train
         if train.epochs is None:
             return self._experiment
-        steps = math.ceil(train.epochs * self.rows_per_epoch / train.batch_size)
-        return replace(self._experiment, train=replace(train, steps=steps))
+        steps = origin.step + math.ceil(
+            (train.epochs * self.rows_per_epoch - origin.examples) / train.batch_size
+        )
+        return replace(self._experiment, train=replace(train, steps=max(steps, 1)))
 
     @property
     def objective(self) -> Objective:

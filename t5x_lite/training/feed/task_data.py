@@ -117,7 +117,7 @@ class TaskData(RunData):
             "held_out_examples": _count(self.held_out),
             "truncated_examples": len(_truncated(sources)),
             "rows_per_epoch": self.rows_per_epoch,
-            "steps": self.experiment.last_step(Progress()),
+            "steps": self.settled(Progress()).last_step(Progress()),
             "vocab_size": self.tokenizer.vocabulary.size,
             "fingerprint": self.fingerprints["data"],
         } | ({"labels": list(labels)} if labels else {})

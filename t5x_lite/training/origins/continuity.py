@@ -3,14 +3,17 @@
 import logging
 import shlex
 from collections.abc import Iterable
+from dataclasses import replace
 
 from t5x_lite.checkpoints.checkpoint import Progress
-from t5x_lite.checkpoints.run_directory import RunDirectory
+from t5x_lite.checkpoints.run_directory import Record, RunDirectory
 from t5x_lite.config.layers import Tree, flatten
 from t5x_lite.config.validate import build, identity, to_tree
 from t5x_lite.errors import InputError
 from t5x_lite.hub.pretrained import Pretrained
 from t5x_lite.models.settings import ModelSettings
+from t5x_lite.objectives import OBJECTIVES
+from t5x_lite.objectives.teachers.base import Taught
 from t5x_lite.training.experiment import Experiment
 from t5x_lite.training.origins.inherited import ARCHITECTURE_KEYS, FITTED_KEYS, architecture, brought_by
 from t5x_lite.training.origins.outside_code import keys_of, naming_code
@@ -26,18 +29,41 @@ def follows_data(experiment: Experiment) -> bool:
     return bool(experiment.task or experiment.train.epochs)
 
 
+def other_origins_or_code(stored: Tree, experiment: Experiment) -> list[str]:
+    """To ask before a stored config is built, which would import the classes that it names."""
+    old, new = (tree | keys_of(tree) for tree in (stored, to_tree(experiment)))
+    origins = [*ORIGIN_KEYS, *["objective.teacher"] * isinstance(experiment.objective, Taught)]
+    moved = [name for name in origins if not is_same_origin(old.get(name), new[name])]
+    classes = [name for name in naming_code(stored) if not name.startswith("data.")]
+    return _differences(old, new, [*moved, *classes])
+
+
+def comparable(experiment: Experiment) -> Tree:
+    """Its identity, with a wrapped task and a teacher key by key, so that a key that one lacks has its default."""
+    values, objective = identity(experiment), experiment.objective
+    if not isinstance(objective, Taught):
+        return values
+    task = identity(replace(experiment, objective=objective.unwrapped()))
+    teacher = identity(build(ModelSettings, (objective.teacher_config or {}).get("model", {})))
+    for name in ("teacher", "task", "teacher_config"):
+        del values[f"objective.{name}"]
+    values |= {f"objective.teacher_config.model.{name}": value for name, value in teacher.items()}
+    return values | {
+        name.replace("objective.", "objective.task.", 1): value
+        for name, value in task.items()
+        if name.startswith("objective.")
+    }
+
+
 def check_resume(run: RunDirectory, experiment: Experiment, progress: Progress, *, is_settled: bool) -> None:
     """Only execution keys may change, and the run may grow longer. Keys that follow the data wait for it."""
-    config, tree = run.read_record().config, to_tree(experiment)
-    origins = [name for name in ORIGIN_KEYS if not is_same_origin(config[name], tree[name])]
-    # Building the stored config would import the classes that it names, so those are compared first.
-    classes = [name for name in naming_code(config) if not name.startswith("data.")]
-    if differences := _differences(config | keys_of(config), tree | keys_of(tree), [*origins, *classes]):
+    config = _trained_record(run).config
+    if differences := other_origins_or_code(config, experiment):
         raise _refusal(run, "with another config", differences)
 
     stored = build(Experiment, config)
     before, after = stored.last_step(progress), experiment.last_step(progress)
-    old, new = identity(stored), identity(experiment)
+    old, new = comparable(stored), comparable(experiment)
     changeable = {f"model.{name}" for name in FITTED_KEYS if new[f"model.{name}"] is None}
     changeable |= _LENGTH_KEYS if after >= before or not is_settled else set()
     if not is_settled:
@@ -53,6 +79,7 @@ def check_resume(run: RunDirectory, experiment: Experiment, progress: Progress, 
             else f"The {optimizer.schedule} schedule carries on unchanged."
         )
         logger.warning(f"Extending the run from {before:,} to {after:,} steps. {effect}")
+        _warn_of_stretched_objective(experiment)
 
 
 def check_same_data(run: RunDirectory, fingerprints: dict[str, str]) -> None:
@@ -67,12 +94,14 @@ def check_same_data(run: RunDirectory, fingerprints: dict[str, str]) -> None:
 
 def check_fork(source: RunDirectory, experiment: Experiment, progress: Progress) -> None:
     """A fork keeps the network, its tokenizer and the optimizer's state. Any other change is logged."""
-    config, new = source.read_record().config, identity(experiment)
+    config, new = _trained_record(source).config, identity(experiment)
     old = new | flatten(config) | keys_of(config)  # a key that the source does not have is no change
     old |= {f"model.{name}": value for name, value in identity(build(ModelSettings, config["model"])).items()}
+    # A head's outputs mean their labels by their order.
+    old["objective.labels"], new["objective.labels"] = _labels(config), _labels(to_tree(experiment))
     if differences := _differences(old, new, filter(_is_fixed_in_a_fork, new)):
         raise InputError(
-            f"A fork keeps the architecture, tokenizer and optimizer of {source.path}, but:"
+            f"A fork keeps the architecture, labels, tokenizer and optimizer of {source.path}, but:"
             f"{_indented(differences)}\nTo start from its weights alone, use init_from."
         )
     if not experiment.train.epochs:
@@ -81,6 +110,8 @@ def check_fork(source: RunDirectory, experiment: Experiment, progress: Progress)
     logger.info(
         f"Forking {source.path} at step {progress.step:,}{':' if changes else '.'}{_indented(changes)}"
     )
+    if _differences(old, new, _LENGTH_KEYS):
+        _warn_of_stretched_objective(experiment)
 
 
 def check_fork_length(experiment: Experiment, progress: Progress) -> None:
@@ -99,10 +130,33 @@ def warn_of_another_architecture(model: Pretrained, experiment: Experiment) -> N
         logger.warning(f"The weights of {model.reference} were trained in another network:{_indented(lines)}")
 
 
+def _trained_record(run: RunDirectory) -> Record:
+    if "data" not in (record := run.read_record()).fingerprints:
+        raise InputError(
+            f"{run.path} is a compressed copy, with no optimizer state to carry on from. "
+            f"To train it, give a new --workdir and {shlex.quote(f'--config.init_from={run.path}')}"
+        )
+    return record
+
+
+def _labels(config: Tree) -> list[str] | None:
+    objective = config["objective"]
+    labels: list[str] | None = (objective["task"] if "teacher_config" in objective else objective).get(
+        "labels"
+    )
+    return labels
+
+
+def _warn_of_stretched_objective(experiment: Experiment) -> None:
+    if experiment.objective.depends_on_run_length:
+        name = OBJECTIVES.name_of(experiment.objective)
+        logger.warning(f"The {name} objective has a schedule of its own, which moves to the new end too.")
+
+
 def _is_fixed_in_a_fork(key: str) -> bool:
     section, _, name = key.partition(".")
     return (
-        key == "optimizer.name"
+        key in ("optimizer.name", "objective.labels", "objective.task.labels")
         or section == "tokenizer"
         or (section == "model" and name in ARCHITECTURE_KEYS)
     )

@@ -1,12 +1,17 @@
 """The config layers that a MODEL or an earlier run contributes."""
 
+from typing import Any
+
 from t5x_lite.config.layers import Tree, Typed
-from t5x_lite.config.validate import build, identity
+from t5x_lite.config.registry import Registry
+from t5x_lite.config.validate import build, identity, without_defaults
 from t5x_lite.hub.pretrained import Pretrained
 from t5x_lite.models.settings import TRAINING_KEYS, ModelSettings
 from t5x_lite.models.settings.lean import LEAN_KEYS, METHOD_KEYS
 from t5x_lite.objectives import OBJECTIVES
 from t5x_lite.objectives.tasks.base import Task
+from t5x_lite.objectives.teachers.base import Taught
+from t5x_lite.training.optimizers import OPTIMIZERS
 
 ARCHITECTURE_KEYS = frozenset(identity(ModelSettings())) - TRAINING_KEYS
 FITTED_KEYS = ("vocab_size", "max_positions")  # of `model`: left at None, they follow the tokenizer and data
@@ -22,7 +27,7 @@ _MACHINE_BOUND = {"train": ("xla_flags", "profile_steps", "max_hours"), "model":
 def portable(model: Pretrained) -> Tree:
     """Its whole config, less how it began and what suited the machine that it ran on."""
     kept = {
-        name: keys for name, keys in model.config.items() if name not in ("init_from", "fork_from", "mesh")
+        name: keys for name, keys in _chosen(model).items() if name not in ("init_from", "fork_from", "mesh")
     }
     for section, names in _MACHINE_BOUND.items():
         kept[section] = {name: value for name, value in kept.get(section, {}).items() if name not in names}
@@ -48,7 +53,7 @@ def lean_keys(model: Pretrained) -> Tree:
 
 def suggested_by(model: Pretrained, asked: Tree | None = None) -> Tree:
     """The keys that hold unless the user's config, `asked`, says otherwise."""
-    config, lean = model.config, lean_keys(model)
+    config, lean = _chosen(model), lean_keys(model)
     if not _is_frozen(lean, (asked or {}).get("model")):
         lean["weight_bits"] = None  # quantized weights are expanded, to be trained
     named = (asked or {}).get("objective")
@@ -62,6 +67,22 @@ def suggested_by(model: Pretrained, asked: Tree | None = None) -> Tree:
         "optimizer": config.get("optimizer", {}),
         "data": {name: value for name, value in config.get("data", {}).items() if name == "length"},
     }
+
+
+def _chosen(model: Pretrained) -> Tree:
+    """Its config, less its parts' defaults, which would be taken for choices if another part is named."""
+    config = model.config
+    parts: dict[str, Registry[Any]] = {"objective": OBJECTIVES, "optimizer": OPTIMIZERS}
+    return config | {
+        name: _of_part(registry, config[name]) for name, registry in parts.items() if name in config
+    }
+
+
+def _of_part(registry: Registry[Any], keys: Tree) -> Tree:
+    if (cls := registry.classes.get(keys.get("name", ""))) is None:
+        return keys
+    wrapped = {"task": _of_part(registry, keys["task"])} if issubclass(cls, Taught) else {}
+    return without_defaults(cls, keys | wrapped)
 
 
 def _is_frozen(inherited: Tree, asked: object) -> bool:

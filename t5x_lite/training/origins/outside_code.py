@@ -3,12 +3,15 @@
 import json
 import re
 import shlex
-from collections.abc import Mapping
+import sys
+import traceback
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from t5x_lite.config.layers import Leftover, Tree
-from t5x_lite.errors import InputError
+from t5x_lite.errors import InputError, located
 
 _NAME = re.compile(r"[\w.]+:\w+")
 _NAMING_KEYS = (".name", "model.positions", "model.attention", "model.block", "model.stack")
@@ -25,6 +28,21 @@ def refuse_unasked(tree: Tree, asked: Tree) -> None:
             f"The stored config names code from outside t5x-lite: {', '.join(names)}. "
             f"If you trust it to run, add {' '.join(_flag(*entry) for entry in unasked.items())}"
         )
+
+
+@contextmanager
+def located_in_outside_code(tree: Tree) -> Iterator[None]:
+    """An error that passes through a module that `tree` names is its author's, and is told by its line."""
+    try:
+        yield
+    except InputError:
+        raise
+    except Exception as error:
+        names = (name for entry in naming_code(tree).items() for name in _names(*entry))
+        files = {getattr(sys.modules.get(name.partition(":")[0]), "__file__", None) for name in names}
+        if not any(frame.filename in files for frame in traceback.extract_tb(error.__traceback__)):
+            raise
+        raise InputError(located(error, lambda frame: frame.filename in files)) from error
 
 
 def naming_flags(tree: Tree) -> list[str]:

@@ -41,21 +41,24 @@ class Start:
     def __init__(self, experiment: Experiment, run: RunDirectory | None) -> None:
         steps = [] if run is None else hosts.on_first(run.steps)
         self.resumes = bool(steps)
-        self.progress = Progress()
+        self.progress = self.origin = Progress()  # how far it has come, and where it began
         self._experiment = experiment
         self._source: RunDirectory | None = None
         self._candidates: list[Checkpoint] = []
         self._model: Pretrained | None = None
         if run is not None and self.resumes:
             self._source = run
-            self._candidates = [Checkpoint(run.checkpoints, step) for step in reversed(steps)]
+            self._candidates = Checkpoint.of_run(run, steps[::-1])
+            self.origin = Progress(**run.read_record().start)
             self.progress = _latest_progress(self._candidates)
             check_resume(run, experiment, self.progress, is_settled=not follows_data(experiment))
         elif experiment.fork_from:
             self._source, step = RunDirectory.at_step(experiment.fork_from)
-            self._candidates = [Checkpoint(self._source.checkpoints, step)]
+            self._candidates = Checkpoint.of_run(self._source, [step])
             source = self._candidates[0].progress
-            self.progress = Progress(source.step, source.examples, source.tokens, source.skipped)
+            self.progress = self.origin = Progress(
+                source.step, source.examples, source.tokens, source.skipped
+            )
             check_fork(self._source, experiment, self.progress)
         elif experiment.init_from:
             self._model = open_model(experiment.init_from)
@@ -78,9 +81,9 @@ class Start:
         if self._source and self.resumes:
             check_same_data(self._source, data.fingerprints)
             if follows_data(experiment):
-                check_resume(self._source, data.experiment, self.progress, is_settled=True)
+                check_resume(self._source, data.settled(self.origin), self.progress, is_settled=True)
         elif self._source:
-            check_fork_length(data.experiment, self.progress)
+            check_fork_length(data.settled(self.origin), self.progress)
         return data
 
     def state(self, program: Program, tokenizer: Tokenizer) -> TrainState:
@@ -103,20 +106,19 @@ class Start:
 
     def write_record(self, run: RunDirectory, program: Program, data: RunData) -> None:
         """Until there is a checkpoint nothing relies on these files, so a kill between them does no harm."""
-        config, start = stored_config(program.experiment), asdict(self.progress)
+        config = stored_config(program.experiment)
         if self.resumes:
             earlier = run.read_record()
             config |= {name: earlier.config[name] for name in ORIGIN_KEYS}
-            config["tokenizer"]["path"], start = earlier.config["tokenizer"]["path"], earlier.start
+            config["tokenizer"]["path"] = earlier.config["tokenizer"]["path"]
         elif self._source:
             config["fork_from"] = f"{self._source.path.absolute()}@{self.progress.step}"
-        record = Record(config, data.fingerprints, start)
-        if not self.resumes and run.spikes_file.exists() and run.read_record() != record:
-            set_aside(run.spikes_file, "earlier")
-        if not self.resumes and read_rows(run.metrics_file) and run.read_record().config != config:
-            kept = set_aside(run.metrics_file, "earlier")
+        record = Record(config, data.fingerprints, asdict(self.origin))
+        has_trained = not self.resumes and (run.spikes_file.exists() or read_rows(run.metrics_file))
+        if has_trained and run.read_record() != record:
             logger.warning(
-                f"The run in {run.path} has no checkpoint, and is replaced. Its rows are in {kept}."
+                f"The run in {run.path} has no checkpoint, and is replaced. Its rows, config and tokenizer "
+                f"are in {run.make_way()}."
             )
         run.write_record(record)
         if not (self.resumes and run.tokenizer.is_dir()):

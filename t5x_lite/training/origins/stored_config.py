@@ -17,9 +17,11 @@ ORIGIN_KEYS = ("init_from", "fork_from")
 def stored_config(experiment: Experiment) -> Tree:
     """Local paths are made absolute, so that the run can be evaluated from any folder."""
     tree = to_tree(experiment)
-    for section, name in (("data", "train"), ("data", "eval"), ("tokenizer", "path")):
-        tree[section][name] = _absolute(tree[section][name])
-    return tree | {name: _absolute(tree[name]) for name in ORIGIN_KEYS}
+    data = tree["data"]
+    paths = [(data, "train"), (data, "eval"), (data["clean"], "block_list"), (tree["tokenizer"], "path")]
+    for section, name in (*paths, *((tree, name) for name in ORIGIN_KEYS)):
+        section[name] = _absolute(section[name])
+    return tree
 
 
 def is_same_origin(stored: str | None, given: str | None) -> bool:
@@ -28,6 +30,8 @@ def is_same_origin(stored: str | None, given: str | None) -> bool:
         return stored == given
     (old, old_step), (new, new_step) = split_step(stored), split_step(given)
     old_path, new_path = Path(old).expanduser(), Path(new).expanduser()
+    if new_path.is_relative_to(Path.cwd()):  # it may have been made absolute since the user named it
+        new_path = new_path.relative_to(Path.cwd())
     ends_alike = old_path.parts[-len(new_path.parts) :] == new_path.parts
     return new_step in (None, old_step) and (ends_alike or old_path.resolve() == new_path.resolve())
 

@@ -30,8 +30,8 @@ from t5x_lite.training.origins.stored_config import is_same_origin
 def with_teacher(layers: Sequence[Layer], asked: Tree, earlier: Pretrained | None) -> list[Layer]:
     """`earlier` is the run that is resumed or forked, which knows its teacher already."""
     outer, task = _separated(layers)
-    if outer is None:
-        return list(layers)
+    if outer is None or not _own_keys(str(stack(layers)["objective"].get("name"))):
+        return without_teacher(layers)
     layers = [_without_objective(layer) for layer in layers]
     tree, teacher = stack(layers), _teacher(outer, earlier)
     if "name" not in task:
@@ -70,16 +70,13 @@ def with_teacher(layers: Sequence[Layer], asked: Tree, earlier: Pretrained | Non
 
 
 def without_teacher(layers: Sequence[Layer]) -> list[Layer]:
-    """For scoring, where only the task counts."""
+    """For scoring, where only the task counts, and for when a later layer names an objective that has none."""
     outer, task = _separated(layers)
     return list(layers) if outer is None else [*map(_without_objective, layers), {"objective": task}]
 
 
 def _separated(layers: Sequence[Layer]) -> tuple[Tree | None, Tree]:
-    """The keys of the wrapping objective, if the last one named has a teacher, and those of its task."""
-    last = stack(layers).get("objective")
-    if not isinstance(last, Mapping) or not _own_keys(str(last.get("name"))):
-        return None, {}
+    """The keys of the wrapping objective, if any layer names one with a teacher, and those of its task."""
     outer, inner, own = [], [], set[str]()
     for layer in layers:
         # Alone, another section may lack a key that it requires of a later layer.
@@ -93,7 +90,8 @@ def _separated(layers: Sequence[Layer]) -> tuple[Tree | None, Tree]:
         if not isinstance(task, Mapping | None):
             raise InputError(f"objective.task cannot be {task}. Set objective.task.name, or its other keys.")
         inner.append({"objective": {name: keys[name] for name in keys.keys() - own} | dict(task or {})})
-    return stack(outer)["objective"], stack(inner)["objective"]
+    wrapping = stack(outer).get("objective")
+    return (wrapping, stack(inner)["objective"]) if wrapping else (None, {})
 
 
 def _own_keys(name: str) -> set[str]:

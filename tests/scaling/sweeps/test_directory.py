@@ -155,6 +155,28 @@ def test_a_recommendation_at_a_runs_size_and_budget_is_that_run(tmp_path, text_f
     )
 
 
+def test_a_recommendation_finds_its_tokenizer_after_the_sweep_has_moved(tmp_path, text_file):
+    row = next(iter(swept(tmp_path / "old", text_file, Instant(), **ISOFLOP).values()))
+    config = recommend(tmp_path / "old", "base", size=row.size, budget=row.budget).config
+    (tmp_path / "old" / "budget.json").write_text(json.dumps(config))
+    moved = (tmp_path / "old").rename(tmp_path / "new")
+    assert [load_config(moved / "budget.json").tokenizer.path] == list(map(str, moved.glob("tokenizers/*")))
+
+
+def test_a_sweep_with_a_teacher_resumes_after_the_project_has_moved(
+    tmp_path, text_file, finished_run, monkeypatch
+):
+    keys = {"objective.name": "distillation", "objective.teacher": "teacher", "sweep.grid.seed": [0]}
+    shutil.copytree(finished_run, tmp_path / "old" / "teacher")
+    monkeypatch.chdir(tmp_path / "old")
+    [row] = swept("sweep", text_file, Instant(), **keys).values()
+    monkeypatch.chdir((tmp_path / "old").rename(tmp_path / "new"))
+    rows = swept("sweep", text_file, launcher := Instant(), **keys | {"sweep.grid.seed": [0, 1]})
+    assert launcher.started == ["seed=1"] and {each.group for each in rows.values()} == {row.group}
+    with pytest.raises(InputError, match=r"objective.teacher was .*teacher@6 and is now .*teacher@4"):
+        planned("sweep", text_file, **keys | {"objective.teacher": "teacher@4"})
+
+
 def test_a_recommendation_imports_no_code_that_a_sweep_names(tmp_path, text_file):
     swept(tmp_path, text_file, Instant(), **ISOFLOP)
     file = tmp_path / "sweep.json"

@@ -1,37 +1,38 @@
-"""Pins the Python names, commands, flags, config keys, presets and JSON fields that users' programs rely on.
-
-A released line of `public_surface.txt` never goes away. To record new ones, run `python -m tests.test_public_surface`.
-"""
+"""Pins the Python names, commands, flags, config keys and variables that users' programs rely on, with defaults."""
 
 import argparse
 import dataclasses
 import inspect
-import json
-import tempfile
+import re
+import runpy
+import sys
 import typing
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
 import t5x_lite
 from t5x_lite.cli.main import build_parser
-from t5x_lite.config.files import shipped_configs, sizes
 from t5x_lite.data.vocabulary import Vocabulary
 from t5x_lite.data.window import Window
+from t5x_lite.inference.jobs.base import Options
+from t5x_lite.inference.search import Search
 from t5x_lite.models.attention import ATTENTIONS
 from t5x_lite.models.blocks import BLOCKS
 from t5x_lite.models.positions import POSITIONS
 from t5x_lite.models.stacks import STACKS
+from t5x_lite.models.weights import Weight
 from t5x_lite.scaling.sweeps.settings import SweepSettings
 from t5x_lite.training.experiment import Experiment
 from t5x_lite.training.train import Outcome
-from tests.guides.walk import run
-from tests.runs import flags, write_text
+from tests.pinned.pins import assert_pinned
 
 PINNED = Path(__file__).with_name("public_surface.txt")
+PACKAGE = Path(t5x_lite.__file__).parent
 TABLES = {"attention": ATTENTIONS, "block": BLOCKS, "positions": POSITIONS, "stack": STACKS}
 
-# Of these classes, only the members that the docs name are public. The last three are handed to users' code.
+# Of these classes, only the members that the docs name are public. The last four are handed to users' code.
 MEMBERS = {
     t5x_lite.Objective: (
         "layouts window example needs terms loss networks is_frozen hidden_states linear_head token_term"
@@ -41,7 +42,10 @@ MEMBERS = {
     Outcome: "step finished signal metrics best_step stopped_early",
     Vocabulary: "size pad eos bos mask sentinels is_special starts_word ends_sentence ordinary_ids",
     Window: "tokens segments",
+    Weight: "shape kind is_stacked",
 }
+BUILT_BY_USERS = (t5x_lite.WindowSpec, t5x_lite.Term, t5x_lite.Needs)  # so the order of their fields counts
+OPTIONS = {"generate": Search, "predict": Options}  # these hold the defaults of the flags and keywords
 
 
 def arguments(name, function):
@@ -50,7 +54,8 @@ def arguments(name, function):
         if parameter.name not in ("self", "cls"):
             by_place = parameter.kind not in (parameter.KEYWORD_ONLY, parameter.VAR_KEYWORD)
             required = parameter.default is parameter.empty and "VAR" not in parameter.kind.name
-            yield f"{name}({parameter.name}){f' at {place}' * by_place}{' required' * required}"
+            default = "" if parameter.default is parameter.empty else f" = {parameter.default!r}"
+            yield f"{name}({parameter.name}){f' at {place}' * by_place}{' required' * required}{default}"
 
 
 def members(cls):
@@ -67,15 +72,52 @@ def python_names():
     yield from t5x_lite.__all__
     for thing in {getattr(t5x_lite, name) for name in t5x_lite.__all__} | MEMBERS.keys():
         yield from members(thing) if inspect.isclass(thing) else arguments(thing.__name__, thing)
+    for cls in BUILT_BY_USERS:
+        yield from arguments(cls.__name__, cls)
+    yield from (
+        f"Weight.kind can be {kind}" for kind in typing.get_args(typing.get_type_hints(Weight)["kind"])
+    )
+
+
+def harness_names():
+    """Stand-ins take the place of lm_eval, which the quick tests do without."""
+    file, stand_in = PACKAGE / "harness.py", mock.Mock(LM=object)
+    stand_in.register_model.return_value = lambda cls: cls
+    with pytest.MonkeyPatch.context() as patch:
+        for module in re.findall(r"from (lm_eval\S*) import", file.read_text(encoding="utf-8")):
+            patch.setitem(sys.modules, module, stand_in)
+        model = runpy.run_path(str(file), run_name="t5x_lite.harness")["HarnessModel"]
+    yield from (f"harness.{line}" for line in (*arguments("HarnessModel", model), *members(model)))
+    yield from (f"harness.HarnessModel is --model {name}" for name in stand_in.register_model.call_args.args)
+
+
+def variables():
+    for file in PACKAGE.rglob("*.py"):
+        yield from re.findall(r'"(T5X_LITE_\w+)"', file.read_text(encoding="utf-8"))
+
+
+def parsers():
+    return next(
+        each for each in build_parser()._actions if isinstance(each, argparse._SubParsersAction)
+    ).choices
+
+
+def keywords():
+    for command, options in OPTIONS.items():
+        flags = {action.dest for action in parsers()[command]._actions}
+        for field in dataclasses.fields(options):
+            if field.name in flags:
+                yield f"Model.{command}({field.name}) = {field.default!r}"
 
 
 def commands_and_flags():
-    commands = next(each for each in build_parser()._actions if isinstance(each, argparse._SubParsersAction))
-    for command, parser in commands.choices.items():
+    for command, parser in parsers().items():
         yield command
         for action in parser._actions:
+            is_unset = action.default is None or action.default is False or action.default == []
+            default = "" if is_unset else f" = {action.default!r}"
             for flag in set(action.option_strings or [action.dest.upper()]) - {"-h", "--help"}:
-                yield f"{command} {flag}{' required' * action.required}"
+                yield f"{command} {flag}{' required' * action.required}{default}"
                 yield from (f"{command} {flag} {choice}" for choice in action.choices or ())
 
 
@@ -100,78 +142,23 @@ def config_keys(cls, prefix="", inherited=()):
 
 def surface():
     kinds = {
-        "python": python_names(),
+        "python": [*python_names(), *keywords(), *harness_names()],
+        "variable": variables(),
         "command": commands_and_flags(),
         "key": [
             *config_keys(Experiment),
             *config_keys(SweepSettings, "sweep."),
             *(f"model.{key} can be {name}" for key, table in TABLES.items() for name in table.classes),
         ],
-        "config": [
-            f"{name}{suffix}"
-            for name, file in shipped_configs().items()
-            for suffix in ("", *(f":{size}" for size in sizes(file)))
-        ],
     }
     return {f"{kind} {line}" for kind, lines in kinds.items() for line in lines}
 
 
-def json_fields(folder):
-    """The top level of what each command prints, or of a list's first entry."""
-    small = f"--config gpt2:tiny {' '.join(flags(write_text(folder / 'text.jsonl').name, train__steps=2))}"
-    runs = [(n, d, 2 + 400 / n**0.3 + 400 / d**0.3) for n in (1e7, 1e8, 1e9) for d in (1e9, 1e10, 1e11)]
-    (folder / "runs.csv").write_text(
-        "parameters,tokens,loss\n" + "".join(f"{n},{d},{x}\n" for n, d, x in runs)
-    )
-    run(f"t5x-lite train {small} --workdir run", folder)
-    for command in [
-        "config --list",
-        f"tokenizer {small} --out vocabulary",
-        f"prepare {small}",
-        f"inspect {small}",
-        f"plan {small} --target v5e-4",
-        f"bench {small} --steps 1",
-        "evaluate run",
-        "generate run --prompt Ba --max-new-tokens 1",
-        "predict run --text Ba --job embed",
-        "export run --out exported",
-        "compress run --weight-bits 8 --out compressed",
-        "sweep --config sweeps/isoflop:tiny --config.data.train=text.jsonl --config.tokenizer.path=vocabulary "
-        "--workdir sweep --dry-run",
-        "fit runs.csv",
-        "report run",
-        "attention run --text Ba",
-    ]:
-        result = json.loads(run(f"t5x-lite {command} --json", folder).stdout)
-        fields = result[0] if isinstance(result, list) else result
-        yield from (f"json {command.split()[0]} {field}" for field in fields)
-
-
-def pinned(*, of_json):
-    lines = PINNED.read_text(encoding="utf-8").splitlines()
-    return {line for line in lines if line.startswith("json ") == of_json}
-
-
-def assert_pinned(found, pins):
-    assert sorted(pins - found) == [], "these were released, and have gone or changed"
-    assert sorted(found - pins) == [], "these are new: run `python -m tests.test_public_surface`"
-
-
 def test_the_names_are_those_pinned():
-    assert_pinned(surface(), pinned(of_json=False))
-
-
-@pytest.mark.slow
-def test_the_json_fields_are_those_pinned(tmp_path):
-    assert_pinned(set(json_fields(tmp_path)), pinned(of_json=True))
+    assert_pinned(surface(), PINNED)
 
 
 def test_the_docs_name_all_that_python_exports():
     page = (PINNED.parents[1] / "docs" / "python.md").read_text(encoding="utf-8")
-    assert [name for name in t5x_lite.__all__ if f"`{name}" not in page] == []
-
-
-if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as scratch:
-        lines = {*PINNED.read_text(encoding="utf-8").splitlines(), *surface(), *json_fields(Path(scratch))}
-    PINNED.write_text("".join(f"{line}\n" for line in sorted(lines)), encoding="utf-8")
+    names = [*t5x_lite.__all__, *(f"weight.{member}" for member in MEMBERS[Weight].split())]
+    assert [name for name in names if f"`{name}" not in page] == []

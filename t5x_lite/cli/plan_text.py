@@ -37,7 +37,8 @@ def compare(plans: Sequence[Figures]) -> str:
 
 
 def _parameters(plan: Figures) -> str:
-    rows = [(f"  {part}", f"{count:,}") for part, count in plan["parameters_by_part"].items()]
+    parts = plan["parameters_by_part"].items()
+    rows = [(f"  {part.replace('_', ' ').replace('mlp', 'MLP')}", f"{count:,}") for part, count in parts]
     rows.append(("  all but embedding tables", f"{plan['non_embedding_parameters']:,}"))
     if plan["parameters"] != plan["training_parameters"]:
         rows.append(("  the model alone, as published", f"{plan['parameters']:,}"))

@@ -109,14 +109,13 @@ def _part(name: str, weight: Weight, outline: Outline) -> str:
     if network != "model":
         return network
     if module == "head":
-        return "output layer"
+        return "output_layer"
     if weight.kind == "embedding":
         return "embeddings"
     sublayer = inner[1] if inner[:1] == ["layers"] else None
     if sublayer not in ("attention", "cross_attention", "mlp"):
-        return "norms and the rest"
-    label = "MLP" if sublayer == "mlp" else sublayer.replace("_", "-")
-    return f"{module} {label}" if outline.model.layout == "encoder_decoder" else label
+        return "others"
+    return f"{module}_{sublayer}" if outline.model.layout == "encoder_decoder" else sublayer
 
 
 def _memory(outline: Outline, memory: MemoryModel, arrangement: Arrangement) -> dict[str, Any]:

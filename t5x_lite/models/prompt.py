@@ -51,7 +51,7 @@ class Prompt(nnx.Module):
             lengths=None if inputs.lengths is None else inputs.lengths + count,
             segments=jnp.where(is_used, text, 0) if inputs.is_packed else None,
             types=None if inputs.types is None else spread(inputs.types, 0),
-            prefix=None if inputs.prefix is None else inputs.prefix + count,
+            prefix=None if inputs.prefix is None else jnp.where(inputs.prefix > 0, inputs.prefix + count, 0),
         )
         moved = jnp.arange(length) + count * jax.lax.cummax(texts, axis=1)
         return longer, lambda hidden: jnp.take_along_axis(hidden, moved[..., None], axis=1)

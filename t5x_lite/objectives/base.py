@@ -24,7 +24,7 @@ from t5x_lite.models.layers import Hidden, Linear
 from t5x_lite.models.settings import Layout, ModelSettings
 from t5x_lite.models.transformer import Transformer
 from t5x_lite.models.weights import Arrays, Networks
-from t5x_lite.objectives.example import Batch, Example, Shapes, model_inputs
+from t5x_lite.objectives.example import Batch, Example, Shapes, first_stack_length, model_inputs
 
 
 @dataclass(frozen=True)
@@ -187,7 +187,9 @@ class Objective(ABC):
         """The forward pass's arithmetic for one example."""
         decoder_length = shapes["decoder_inputs"].size if "decoder_inputs" in shapes else 0
         targets = shapes["targets"].size if "targets" in shapes else 0
-        return forward_flops(model, shapes["inputs"].size, decoder_length=decoder_length, scored=targets)
+        return forward_flops(
+            model, first_stack_length(model, shapes), decoder_length=decoder_length, scored=targets
+        )
 
 
 def at_positions(hidden: Hidden, positions: jax.Array) -> Hidden:

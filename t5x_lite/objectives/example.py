@@ -21,6 +21,7 @@ import numpy as np
 
 from t5x_lite.errors import InputError
 from t5x_lite.models.inputs import Inputs
+from t5x_lite.models.settings import ModelSettings
 
 Example = dict[str, np.ndarray]
 Batch = Mapping[str, jax.Array]
@@ -54,6 +55,11 @@ def model_inputs(batch: Batch) -> tuple[Inputs, Inputs | None]:
     if "decoder_inputs" not in batch:
         return inputs, None
     return inputs, Inputs(batch["decoder_inputs"], segments=batch.get("decoder_segments"))
+
+
+def first_stack_length(model: ModelSettings, shapes: Shapes) -> int:
+    """The row's inputs, with any tuned prompts."""
+    return shapes["inputs"].size + model.prompt_places(packed="segments" in shapes)
 
 
 def common_shapes(examples: Sequence[Example]) -> Shapes:

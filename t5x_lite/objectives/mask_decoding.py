@@ -14,7 +14,7 @@ from t5x_lite.models.blocks.base import Block
 from t5x_lite.models.settings import ModelSettings
 from t5x_lite.models.stacks.mask_decoder import PASSES, MaskDecoder
 from t5x_lite.objectives.base import Step, Term
-from t5x_lite.objectives.example import Batch, Shapes, model_inputs
+from t5x_lite.objectives.example import Batch, Shapes, first_stack_length, model_inputs
 from t5x_lite.objectives.mlm import MaskedLM
 
 
@@ -33,5 +33,5 @@ class MaskDecoding(MaskedLM):
 
     def flops(self, model: ModelSettings, shapes: Shapes) -> float:
         window = model.window_of(model.num_layers - 1)
-        last_layer = Block.flops(model, shapes["inputs"].size, causal=False, window=window)
+        last_layer = Block.flops(model, first_stack_length(model, shapes), causal=False, window=window)
         return super().flops(model, shapes) + (PASSES - 1) * last_layer

@@ -18,7 +18,7 @@ from t5x_lite.models.layers import ACTIVATIONS, Hidden, Linear
 from t5x_lite.models.settings import ModelSettings
 from t5x_lite.models.transformer import Transformer
 from t5x_lite.objectives.base import Draw, Setup, Step, Term, at_positions
-from t5x_lite.objectives.example import Batch, Example, Shapes, model_inputs, padded
+from t5x_lite.objectives.example import Batch, Example, Shapes, first_stack_length, model_inputs, padded
 from t5x_lite.objectives.mlm import MaskedLM
 
 
@@ -85,7 +85,7 @@ class ReplacedTokenDetection(MaskedLM):
         return {"token": self.token_term(generator, hidden, batch), "detection": detection}
 
     def flops(self, model: ModelSettings, shapes: Shapes) -> float:
-        length = shapes["inputs"].size
+        length = first_stack_length(model, shapes)
         detector = 2 * length * model.d_model * (model.d_model + 1)
         return (
             super().flops(generator_settings(model, self.generator_size), shapes)

@@ -10,7 +10,7 @@ from t5x_lite.models.heads import VocabularyHead
 from t5x_lite.models.settings import ModelSettings
 from t5x_lite.models.weights import Networks, Weight
 from t5x_lite.objectives.base import Objective
-from t5x_lite.objectives.example import Shapes
+from t5x_lite.objectives.example import Shapes, first_stack_length
 from t5x_lite.training.experiment import Experiment
 from t5x_lite.training.feed.batches import example_shapes
 from t5x_lite.training.program import passes_in_a_step
@@ -55,7 +55,7 @@ class Outline:
             step_flops=passes_in_a_step(model) * self.experiment.train.batch_size * forward,
             model_parameters=networks.count("model.") - (networks.count("model.head.") if is_encoder else 0),
             model_forward_flops=(
-                forward_flops(model, self.shapes["inputs"].size)
+                forward_flops(model, first_stack_length(model, self.shapes))
                 if is_encoder
                 else Objective.flops(self.experiment.objective, model, self.shapes)
             ),

@@ -13,6 +13,7 @@ from t5x_lite.models.load import bytes_per_number
 from t5x_lite.models.stacks.base import Stack
 from t5x_lite.models.transformer import Transformer
 from t5x_lite.models.weights import Weight
+from t5x_lite.objectives.example import first_stack_length
 from t5x_lite.parallel.sharding import shard_size
 from t5x_lite.scaling.activations import StackLoad
 from t5x_lite.scaling.arrangement import Arrangement
@@ -123,7 +124,7 @@ class MemoryModel:
 
     def _load(self, stack: Stack) -> StackLoad:
         shapes, settings = self._outline.shapes, stack.settings
-        length, crosses = shapes["inputs"].size, stack.layers.cross_attention is not None
+        length, crosses = first_stack_length(settings, shapes), stack.layers.cross_attention is not None
         return StackLoad(
             replace(settings, dtype=self._model.dtype, scan_layers=self._model.scan_layers),
             stack.depth,

@@ -20,6 +20,7 @@ from t5x_lite.models.settings import ModelSettings
 from t5x_lite.models.stacks import STACKS
 from t5x_lite.objectives import OBJECTIVES
 from t5x_lite.objectives.base import Needs, Objective, Setup
+from t5x_lite.objectives.example import first_stack_length
 from t5x_lite.objectives.tasks.base import Task
 from t5x_lite.parallel.mesh import MeshSettings
 from t5x_lite.training.feed.batches import example_shapes
@@ -154,7 +155,7 @@ class Experiment:
         sentinels = max(need.sentinels for need in self.needs())
         shapes = example_shapes(self.objective, self.setup(Vocabulary.synthetic(1024 + sentinels, sentinels)))
         packed, prefix = "segments" in shapes, "prefix" in shapes
-        own.check_rows(self.model, self.data.length, packed=packed, prefix=prefix)
+        own.check_rows(self.model, first_stack_length(self.model, shapes), packed=packed, prefix=prefix)
         try:
             readers.refuse(reader, packing=packed, prefix=prefix)
         except InputError as error:

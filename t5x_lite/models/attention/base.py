@@ -52,6 +52,7 @@ class View:
 
 class Attention(nnx.Module):
     lacks: ClassVar[Lacks] = {}  # what the pattern cannot serve, and why
+    has_last_position = False  # it has weights for each of `model.max_positions` places
 
     def __init__(self, settings: ModelSettings) -> None:
         self.refuse(
@@ -112,6 +113,11 @@ class Attention(nnx.Module):
     def in_layer(cls, *, cross: bool) -> type["Attention"]:
         """A layer's self-attention. A pattern that must look both ways is the encoder's alone, as in LED."""
         return Attention if cross and "causality" in cls.lacks else cls
+
+    @classmethod
+    def packs_examples(cls, settings: ModelSettings) -> bool:
+        """Whether a task's examples may share a row. Each must give what it would give alone."""
+        return "packing" not in cls.lacks
 
     @classmethod
     def check_rows(cls, settings: ModelSettings, length: int, *, packed: bool, prefix: bool) -> None:

@@ -29,6 +29,7 @@ class Linformer(Attention):
         "bias": "a projected key has no one distance from a query",
         "packing": "each projected key blends the whole row, other documents too",
     }
+    has_last_position = True
 
     def __init__(self, settings: ModelSettings) -> None:
         super().__init__(settings)

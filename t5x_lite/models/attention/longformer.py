@@ -27,12 +27,13 @@ class Longformer(Attention):
         self.global_query, self.global_key, self.global_value = twin.query, twin.key, twin.value
 
     def __call__(self, x: Hidden, view: View, seeds: Seeds | None) -> Hidden:
-        mixed = self.mix(self.queries(x, view), *self.keys_and_values(x, view), view, seeds)
-        return self.merge(self.mix_globally(mixed, x, view, branch(seeds, -1)))
+        source = x if view.memory is None else view.memory
+        mixed = self.mix(self.queries(x, view), *self.keys_and_values(source, view), view, seeds)
+        return self.merge(self.mix_globally(mixed, x, source, view, branch(seeds, -1)))
 
     def mix(self, query: Heads, key: Heads, value: Heads, view: View, seeds: Seeds | None) -> Heads:
         """Over the window and the global tokens, in one softmax."""
-        settings, length, count = self.settings, query.shape[1], self.settings.global_tokens
+        settings, length, count = self.settings, query.shape[1], _global_count(self.settings)
         banded = view.banded(settings.window)
         if not count:
             return super().mix(query, key, value, banded, seeds)
@@ -58,14 +59,14 @@ class Longformer(Attention):
             seeds=seeds,
         )
 
-    def mix_globally(self, mixed: Heads, x: Hidden, view: View, seeds: Seeds | None) -> Heads:
-        length, count = x.shape[1], self.settings.global_tokens
+    def mix_globally(self, mixed: Heads, x: Hidden, source: Hidden, view: View, seeds: Seeds | None) -> Heads:
+        length, count = x.shape[1], _global_count(self.settings)
         if not count:
             return mixed
         vectors = (
             placed(self.split(self.global_query(x)), self.query_norm, view),
-            placed(self.split(self.global_key(x)), self.key_norm, view),
-            self.split(self.global_value(x)),
+            placed(self.split(self.global_key(source)), self.key_norm, view),
+            self.split(self.global_value(source)),
         )
         is_global = jnp.arange(length) < view.mask.key_ranges(length, length)[0] + count
         return with_global_tokens(self.settings, mixed, is_global, vectors, view.mask, seeds, most=count)
@@ -75,7 +76,7 @@ class Longformer(Attention):
         cls, settings: ModelSettings, queries: int, keys: int, *, causal: bool, window: int | None
     ) -> float:
         local = super().mixing_flops(settings, queries, keys, causal=False, window=settings.window)
-        count, dim = min(settings.global_tokens, keys), settings.head_width
+        count, dim = min(_global_count(settings), keys), settings.head_width
         if not count:
             return local
         projections = 2 * settings.d_model * dim * (count * settings.num_heads + 2 * keys * settings.kv_heads)
@@ -91,3 +92,8 @@ class Longformer(Attention):
         if not load.settings.global_tokens:
             return super().mixing_held(load, keys)
         return {"attention": 2 * load.inner, "mixing": load.inner}
+
+
+def _global_count(settings: ModelSettings) -> int:
+    """A tuned prompt stands before the text's global tokens, and is global with them."""
+    return settings.global_tokens and settings.global_tokens + (settings.prompt_tokens or 0)

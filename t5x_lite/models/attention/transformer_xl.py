@@ -79,6 +79,10 @@ class TransformerXL(DistanceAttention):
         return logits + spread(view.bias[:, np.maximum(middle + distances, 0)], size)[:, None]
 
     @classmethod
+    def packs_examples(cls, settings: ModelSettings) -> bool:
+        return settings.segment_length is None  # or a segment's edge would cut them at chance places
+
+    @classmethod
     def mixing_flops(
         cls, settings: ModelSettings, queries: int, keys: int, *, causal: bool, window: int | None
     ) -> float:

@@ -41,6 +41,10 @@ class LeanKeys(CoreKeys):
         if self.lora_targets == ():
             raise InputError("model.lora_targets is empty. Name some projections, or set it to None for all.")
 
+    def prompt_places(self, *, packed: bool) -> int:
+        """How much longer prompt tuning makes a row."""
+        return (self.prompt_tokens or 0) * (self.prompts_per_row if packed else 1)
+
     @property
     def is_frozen(self) -> bool:
         """Whether only what is added to the model is trained."""

@@ -112,7 +112,7 @@ class Task(Objective, Generic[R]):
         """Higher is better, and the first is the one that the task is known by."""
 
     def room(self, setup: Setup) -> Room:
-        packs = self.pack and "packing" not in ATTENTIONS.find(setup.model.attention).lacks
+        packs = self.pack and ATTENTIONS.find(setup.model.attention).packs_examples(setup.model)
         pieces = setup.length // _TOKENS_PER_PIECE if packs else 1
         if setup.model.prompt_tokens:
             pieces = min(pieces, setup.model.prompts_per_row)

@@ -67,16 +67,16 @@ class HarnessModel(LM):
             model.mesh,
             model.tokenizer.vocabulary,
             batch_size=self._batch_size,
-            prefix=model.framing.bidirectional,
+            prefix=model.framing.has_prefix,
         )
 
     def loglikelihood(self, requests: Sequence[Instance]) -> list[tuple[float, bool]]:
         pairs = [self._pair(*request.args) for request in requests]
         sources = self._fitted([source for source, _ in pairs], [len(target) for _, target in pairs])
         fitted = [(source, target) for source, (_, target) in zip(sources, pairs, strict=True)]
-        return [
-            (score.log_probability, score.is_greedy) for score in self._scorer(self._model.weights, fitted)
-        ]
+        both_ways = [self._model.framing.suited_to(request.args[0]).bidirectional for request in requests]
+        scores = self._scorer(self._model.weights, fitted, both_ways)
+        return [(score.log_probability, score.is_greedy) for score in scores]
 
     def loglikelihood_rolling(self, requests: Sequence[Instance]) -> list[float]:
         if self._has_encoder:
@@ -90,7 +90,8 @@ class HarnessModel(LM):
                 owners.append(number)
                 pairs.append(make_disjoint_window(window))
         totals = [0.0] * len(requests)
-        for number, score in zip(owners, self._scorer(model.weights, pairs), strict=True):
+        scores = self._scorer(model.weights, pairs, [model.framing.bidirectional] * len(pairs))
+        for number, score in zip(owners, scores, strict=True):
             totals[number] += score.log_probability
         return totals
 
@@ -99,12 +100,13 @@ class HarnessModel(LM):
         for number, request in enumerate(requests):
             alike[self._search(request.args[1])].append(number)
         for (search, stops), numbers in alike.items():
-            sources = [self._generator.source(requests[number].args[0]) for number in numbers]
+            prompts = [requests[number].args[0] for number in numbers]
+            sources = [self._generator.source(prompt) for prompt in prompts]
             # A short context is shared between the prompt and the new text.
             sources = self._fitted(
                 sources, [min(search.max_new_tokens, self._model.context // 2)] * len(sources)
             )
-            outputs = self._generator.outputs(sources, search)
+            outputs = self._generator.outputs(prompts, sources, search)
             for number, source, (output, *_) in zip(numbers, sources, outputs, strict=True):
                 texts[number] = postprocess_generated_text(
                     self._generator.text(source, output), list(stops), None

@@ -45,7 +45,10 @@ def attention_maps(model: LoadedModel, text: str, target: str | None = None) -> 
         if len(ids) > (most := min(MOST_TOKENS, model.context)):
             what = "decoder's text" if name == "target" else "text"
             raise InputError(f"The {what} has {len(ids):,} tokens, and at most {most} can be drawn.")
-    recorded = model.compile(_record)({name: np.array([ids], np.int32) for name, ids in rows.items() if ids})
+    batch = {name: np.array([ids], np.int32) for name, ids in rows.items() if ids}
+    if model.settings.layout == "decoder" and model.framing.has_prefix:
+        batch["prefix"] = np.array([len(source) * model.framing.suited_to(text).bidirectional], np.int32)
+    recorded = model.compile(_record)(batch)
     source = [*range(-1, -1 - (model.settings.prompt_tokens or 0), -1), *source]  # as `Prompt` numbers them
     written = rows["target"] or source
     axes = {"encoder": (source, source), "decoder": (written, written), "cross": (written, source)}
@@ -115,7 +118,8 @@ def _record(networks: Mapping[str, Any], batch: Mapping[str, jax.Array]) -> dict
         layers.attention = _Recorder(layers.attention, notes.setdefault(kind, []).append)
         if layers.cross_attention is not None:
             layers.cross_attention = _Recorder(layers.cross_attention, notes.setdefault("cross", []).append)
-    model(Inputs(batch["source"]), Inputs(batch["target"]) if "target" in batch else None)
+    source = Inputs(batch["source"], prefix=batch.get("prefix"))
+    model(source, Inputs(batch["target"]) if "target" in batch else None)
     return notes
 
 

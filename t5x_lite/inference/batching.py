@@ -47,6 +47,11 @@ def padded_rows(rows: Sequence[Ids], limit: int | None = None) -> tuple[np.ndarr
     return ids, lengths
 
 
+def prefixes(lengths: np.ndarray, both_ways: Sequence[bool] | None, numbers: Sequence[int]) -> np.ndarray:
+    """`Inputs.prefix` for the rows with these numbers. As in a mixture's batch, a causal row has 0."""
+    return lengths if both_ways is None else lengths * np.array([both_ways[number] for number in numbers])
+
+
 def on_mesh(function: Callable[..., Any], mesh: Mesh, static: Sequence[str] = ()) -> Callable[..., Any]:
     """Compiles `function(weights, batch, **static)`, whose results all have a row for each of the batch's.
 

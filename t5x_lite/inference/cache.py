@@ -50,9 +50,9 @@ class Cached:
     def __init__(self, model: Transformer, layers: Sequence[Block], prompts: Prompts) -> None:
         assert model.decoder is not None
         if prompts.source is None:  # a tuned prompt is read as the first tokens
-            row, _ = model.prompted(Inputs(prompts.ids, prompts.lengths))
+            row, _ = model.prompted(Inputs(prompts.ids, prompts.lengths, prefix=prompts.prefix))
             assert row.lengths is not None
-            prompts = replace(prompts, ids=row.ids, lengths=row.lengths)
+            prompts = replace(prompts, ids=row.ids, lengths=row.lengths, prefix=row.prefix)
         self.model, self.stack, self.prompts, self.settings = model, model.decoder, prompts, model.settings
         self.layers = [layers[index % len(layers)] for index in range(self.stack.depth)]
         self.width = 0 if prompts.source is not None else prompts.ids.shape[1]

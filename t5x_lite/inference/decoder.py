@@ -1,5 +1,6 @@
 """From ids to ids: batches the sources, and runs a search on each batch as one compiled loop."""
 
+import functools
 import logging
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -12,7 +13,7 @@ from jax.sharding import Mesh
 
 from t5x_lite.data.vocabulary import Vocabulary
 from t5x_lite.errors import InputError, RunError
-from t5x_lite.inference.batching import Ids, bucket, by_length, last_position, on_mesh, padded_rows
+from t5x_lite.inference.batching import Ids, bucket, by_length, last_position, on_mesh, padded_rows, prefixes
 from t5x_lite.inference.beams import beam_search
 from t5x_lite.inference.cache import Cached, uncovered_part
 from t5x_lite.inference.few_rows import separate_layers
@@ -41,7 +42,8 @@ class Output:
 class Decoder:
     """Keeps its compiled loops. On several hosts, each gives all the sources and gets all the outputs.
 
-    With `prefix`, a decoder-only model reads each source in both directions. In a batch, each sample counts.
+    With `prefix`, a decoder-only model reads each source in both directions, or only those that a call marks
+    in `both_ways`. In a batch, each sample counts.
     """
 
     def __init__(
@@ -68,21 +70,23 @@ class Decoder:
         """Each source's `search.samples` outputs."""
         return self.with_weights(weights)(sources, search)
 
-    def with_weights(self, weights: Arrays) -> Callable[[Sequence[Ids], Search], list[list[Output]]]:
+    def with_weights(self, weights: Arrays) -> Callable[..., list[list[Output]]]:
         """For many calls with the same weights. It holds a copy of the decoder's layers, and not the original."""
         model, layers = self._networks.bind(weights)["model"], []
         if self._is_cached:
             with jax.set_mesh(self._mesh):
                 layers = separate_layers(model.decoder.layers)
             model.decoder.layers = None
-        return lambda sources, search: self._decode((model, layers), sources, search)
+        return functools.partial(self._decode, (model, layers))
 
     def room_after(self, source: Ids) -> int | None:
         """The most tokens that can follow it, if there is a limit. The last one is never read."""
         longest = last_position(self._settings)
         return longest if longest is None or self._has_encoder else longest - len(source) + 1
 
-    def _decode(self, bound: Bound, sources: Sequence[Ids], search: Search) -> list[list[Output]]:
+    def _decode(
+        self, bound: Bound, sources: Sequence[Ids], search: Search, both_ways: Sequence[bool] | None = None
+    ) -> list[list[Output]]:
         self._check(sources, search)
         search = replace(search, ends=tuple(sorted({self._vocabulary.eos, *search.ends})))
         copies = search.samples if search.beams == 1 else 1
@@ -99,6 +103,8 @@ class Decoder:
                 "minimums": np.full_like(limits, search.min_new_tokens),
                 "seeds": np.array([(search.seed, number) for number in numbers], np.uint32),
             }
+            if self._prefix:
+                batch["prefix"] = prefixes(lengths, both_ways, [number // copies for number in numbers])
             # What the batch holds is taken out of the options, since each set of those is compiled.
             room = bucket(int(limits.max()), last_position(self._settings))
             shape = replace(search, max_new_tokens=room, min_new_tokens=0, seed=0)
@@ -117,7 +123,7 @@ class Decoder:
         if self._has_encoder:
             source, start = Inputs(ids, lengths), getattr(self._vocabulary, self._settings.decoder_start)
             ids, lengths = jnp.full_like(ids[:, :1], start), jnp.ones_like(lengths)
-        prompts = Prompts(ids, lengths, source, self._prefix, search.beams, search.max_new_tokens)
+        prompts = Prompts(ids, lengths, source, batch.get("prefix"), search.beams, search.max_new_tokens)
         width = bucket(ids.shape[1] + prompts.room - 1, last_position(self._settings))
         stepper: Stepper = Cached(model, layers, prompts) if layers else WholeRows(model, prompts, width)
         rules = Rules(search, prompts, batch["limits"], batch["minimums"], self._vocabulary.size)

@@ -23,6 +23,11 @@ class Framing:
     bidirectional: bool = False  # in a decoder, the source's tokens all see each other
     for_blanks: "Framing | None" = None  # serves instead for a prompt that holds a sentinel
 
+    @property
+    def has_prefix(self) -> bool:
+        """Whether a decoder reads any kind of prompt in both directions."""
+        return self.bidirectional or bool(self.for_blanks and self.for_blanks.bidirectional)
+
     def suited_to(self, prompt: str) -> "Framing":
         return self.for_blanks if self.for_blanks and "<extra_id_" in prompt else self
 

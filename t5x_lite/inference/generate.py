@@ -30,7 +30,7 @@ class Generator:
         self._has_encoder = model.settings.layout == "encoder_decoder"
         self._is_bounded = last_position(model.settings) is not None
         self._defaults = model.search_defaults
-        vocabulary, prefix = model.tokenizer.vocabulary, model.framing.bidirectional
+        vocabulary, prefix = model.tokenizer.vocabulary, model.framing.has_prefix
         self._decoder = Decoder(model.networks, model.mesh, vocabulary, batch_size=batch_size, prefix=prefix)
         self._decode = self._decoder.with_weights(model.weights)
 
@@ -38,7 +38,7 @@ class Generator:
         """A result for each sample of each prompt, in order. `options` are the fields of `Search`."""
         prompts = [prompts] if isinstance(prompts, str) else list(prompts)
         search, sources = self.search(options), [self.source(prompt) for prompt in prompts]
-        outputs = self.outputs(sources, search)
+        outputs = self.outputs(prompts, sources, search)
         self._warn_of_the_context(sources, outputs, search)
         return [
             self._result(prompt, source, output)
@@ -60,8 +60,12 @@ class Generator:
         ids = self._framing.suited_to(prompt).ids(prompt, self._tokenizer)
         return ids or [document_opening(self._tokenizer.vocabulary)]
 
-    def outputs(self, sources: Sequence[list[int]], search: Search) -> list[list[Output]]:
-        return self._decode(sources, search)
+    def outputs(
+        self, prompts: Sequence[str], sources: Sequence[list[int]], search: Search
+    ) -> list[list[Output]]:
+        """Each source may have been cut, so it is its prompt that says which mask it is read with."""
+        both_ways = [self._framing.suited_to(prompt).bidirectional for prompt in prompts]
+        return self._decode(sources, search, both_ways)
 
     def text(self, source: list[int], output: Output) -> str:
         """The new text alone. Sentinels stay in it, by name."""

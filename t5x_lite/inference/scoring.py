@@ -9,7 +9,7 @@ import numpy as np
 from jax.sharding import Mesh
 
 from t5x_lite.data.vocabulary import Vocabulary
-from t5x_lite.inference.batching import Ids, by_length, last_position, on_mesh, padded_rows
+from t5x_lite.inference.batching import Ids, by_length, last_position, on_mesh, padded_rows, prefixes
 from t5x_lite.models.inputs import Inputs
 from t5x_lite.models.weights import Arrays, Networks
 
@@ -22,7 +22,10 @@ class Score(NamedTuple):
 
 
 class Scorer:
-    """On several hosts, each gives all the pairs and gets all the scores. `prefix` is as for `Decoder`."""
+    """On several hosts, each gives all the pairs and gets all the scores.
+
+    `prefix` and `both_ways` are as for `Decoder`.
+    """
 
     def __init__(
         self, networks: Networks, mesh: Mesh, vocabulary: Vocabulary, *, batch_size: int, prefix: bool = False
@@ -32,11 +35,16 @@ class Scorer:
         self._prefix = prefix
         self._run = on_mesh(self._score, mesh)
 
-    def __call__(self, weights: Arrays, pairs: Sequence[tuple[Ids, Ids]]) -> list[Score]:
+    def __call__(
+        self, weights: Arrays, pairs: Sequence[tuple[Ids, Ids]], both_ways: Sequence[bool] | None = None
+    ) -> list[Score]:
         """Each pair is a context of one token or more, and what follows. Together they must fit the model."""
         scores: dict[int, Score] = {}
         for numbers in by_length([len(context) + len(target) for context, target in pairs], self._batch_size):
-            log_probabilities, are_greedy = self._run(weights, self._batch([pairs[n] for n in numbers]))
+            batch = self._batch([pairs[number] for number in numbers])
+            if self._prefix:
+                batch["prefix"] = prefixes(batch["lengths"], both_ways, numbers)
+            log_probabilities, are_greedy = self._run(weights, batch)
             for row, number in enumerate(numbers):
                 count = len(pairs[number][1])
                 total = log_probabilities[row, :count].sum(dtype=np.float64)
@@ -56,7 +64,7 @@ class Scorer:
         model = self._networks.bind(weights)["model"]
         ids, lengths, targets = batch["ids"], batch["lengths"], batch["targets"]
         if model.encoder is None:
-            hidden = model(Inputs(ids, prefix=lengths if self._prefix else None))
+            hidden = model(Inputs(ids, prefix=batch.get("prefix")))
             places = lengths[:, None] - 1 + jnp.arange(targets.shape[1])
             hidden = jnp.take_along_axis(hidden, places[..., None], axis=1, mode="clip")
         else:

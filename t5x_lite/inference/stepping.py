@@ -22,7 +22,7 @@ class Prompts:
     ids: Int[Array, "batch width"]
     lengths: Int[Array, "batch"]
     source: Inputs | None  # for the encoder
-    bidirectional: bool
+    prefix: Int[Array, "batch"] | None  # the leading tokens that see each other
     beams: int
     room: int  # for this many new tokens
 
@@ -30,10 +30,6 @@ class Prompts:
     def last(self) -> Tokens:
         last = jnp.take_along_axis(self.ids, self.lengths[:, None] - 1, axis=1)
         return jnp.repeat(last, self.beams, axis=1)
-
-    @property
-    def prefix(self) -> Int[Array, "batch"] | None:
-        return self.lengths if self.bidirectional else None
 
 
 class Stepper(Protocol):

@@ -34,7 +34,10 @@ class Composite(Objective):
         raise TypeError("each component builds its own examples")
 
     def framing(self, setup: Setup) -> Framing:
-        return self.components()[-1][1].framing(setup)
+        """For a prompt without blanks: that of the last part that reads such text, if there is one."""
+        parts = [part for _, part in self.components()]
+        plain = [part for part in parts if not part.needs(setup).sentinels]
+        return (plain or parts)[-1].framing(setup)
 
 
 @dataclass(frozen=True, kw_only=True)

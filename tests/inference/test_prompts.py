@@ -92,6 +92,19 @@ def test_a_prompt_is_framed_as_the_objective_trained(
     assert framing.bidirectional == is_bidirectional
 
 
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_mixture_frames_plain_text_for_a_part_without_blanks(tokenizer, order):
+    parts = [{"name": "span_corruption"}, {"name": "causal_lm"}][::order]
+    experiment, vocabulary = (
+        small("gpt2:tiny", objective__name="mixture", objective__parts=parts),
+        tokenizer.vocabulary,
+    )
+    framing = framing_of(experiment.objective, Setup(experiment.model, vocabulary, 32))
+    plain, blanked = framing.suited_to("Kiba"), framing.suited_to("Kiba <extra_id_0>")
+    assert (plain.closing, plain.bidirectional) == ((), False)
+    assert (blanked.closing, blanked.bidirectional) == ((vocabulary.eos,), True)
+
+
 @pytest.mark.parametrize(("size", "fsdp", "tensor"), [(40, 1, 1), (41, 1, 2), (150, 2, 2), (9000, 4, 2)])
 def test_a_large_model_is_split_no_more_than_it_must_be(size, fsdp, tensor):
     mesh = mesh_to_hold(size, small_settings(num_heads=2), devices=8, device_bytes=100)

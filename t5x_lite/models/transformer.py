@@ -53,18 +53,17 @@ class Transformer(nnx.Module):
     def __call__(
         self, inputs: Inputs, decoder_inputs: Inputs | None = None, seeds: Seeds | None = None
     ) -> Hidden:
-        """The last stack's hidden states. Only an encoder-decoder takes `decoder_inputs`."""
+        """A hidden state for each of `decoder_inputs`, which only an encoder-decoder takes, or else of `inputs`."""
         if self.encoder is None:
             return self.decode(inputs, None, seeds)
-        encoded = self.encode(inputs, seeds)
-        return encoded.hidden if decoder_inputs is None else self.decode(decoder_inputs, encoded, seeds)
+        if decoder_inputs is not None:
+            return self.decode(decoder_inputs, self.encode(inputs, seeds), seeds)
+        read, aligned = self.prompted(inputs)
+        return aligned(self._encoded(read, seeds).hidden)
 
     def encode(self, inputs: Inputs, seeds: Seeds | None = None) -> Encoded:
-        assert self.encoder is not None, "this layout has no encoder"
-        read, aligned = self.prompted(inputs)
-        hidden = self.encoder(self.embed(read), read, branch(seeds, 0))
-        # A decoder attends to the prompt's places too.
-        return Encoded(aligned(hidden), inputs) if self.decoder is None else Encoded(hidden, read)
+        """What a decoder attends to, which includes a prompt's places."""
+        return self._encoded(self.prompted(inputs)[0], seeds)
 
     def decode(self, inputs: Inputs, encoded: Encoded | None, seeds: Seeds | None = None) -> Hidden:
         assert self.decoder is not None, "this layout has no decoder"
@@ -82,6 +81,10 @@ class Transformer(nnx.Module):
         if self.prompt is not None:
             x = x + self.prompt(inputs.ids, x.dtype)
         return x * x.shape[-1] ** 0.5 if self.settings.scale_embeddings else x
+
+    def _encoded(self, read: Inputs, seeds: Seeds | None) -> Encoded:
+        assert self.encoder is not None, "this layout has no encoder"
+        return Encoded(self.encoder(self.embed(read), read, branch(seeds, 0)), read)
 
 
 def _unchanged(hidden: Hidden) -> Hidden:

@@ -136,6 +136,20 @@ def test_a_prompt_of_token_vectors_acts_as_those_tokens_before_each_packed_text(
         )
 
 
+def test_an_encoder_decoders_encoder_alone_gives_a_state_for_each_token_and_none_for_the_prompt():
+    networks, arrays = small_network(layout="encoder_decoder", prompt_tokens=2)
+    inputs = Inputs(random_ids(2, 5), np.array([5, 3]))
+
+    @quick_jit
+    def both(arrays):
+        model = networks.bind(arrays)["model"]
+        return model(inputs), model.encode(inputs).hidden
+
+    alone, attended = map(np.asarray, both(arrays))
+    assert alone.shape[1] == 5
+    np.testing.assert_allclose(alone, attended[:, 2:], atol=1e-6)
+
+
 def test_the_last_prompt_of_a_crowded_row_opens_the_texts_that_remain():
     model = Transformer(small_settings(prompt_tokens=1, prompts_per_row=2))
     read, _ = model.prompted(Inputs(np.array([[7, 8, 9]]), segments=np.array([[1, 2, 3]])))

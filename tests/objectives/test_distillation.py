@@ -118,6 +118,21 @@ def test_a_task_without_logits_is_refused():
         terms_of(objective, networks, random_weights(networks), batch)
 
 
+def test_electras_teacher_reads_the_text_that_the_students_generator_made():
+    model = small_settings(layout="encoder", output_transform=True)
+    objective = distillation(
+        {"name": "replaced_token_detection"}, model, soft_weight=0, task_weight=0, hidden_weight=1
+    )
+    networks = Networks(objective.networks(model))
+    weights = random_weights(networks)
+    # The two differ in their generators alone.
+    weights |= {f"teacher.{name}": array for name, array in weights.items() if name.startswith("model.")}
+    batch = dict.fromkeys(["inputs", "targets"], random_ids(ROWS, LENGTH))
+    batch["target_positions"] = np.tile(np.arange(LENGTH), (ROWS, 1))
+    batch |= dict.fromkeys(["token_weights", "detection_weights"], np.ones((ROWS, LENGTH), np.float32))
+    np.testing.assert_allclose(terms_of(objective, networks, weights, batch)["hidden"].losses, 0, atol=1e-5)
+
+
 def test_each_of_theseus_rows_runs_the_teachers_layers_or_the_students_as_the_schedule_says():
     objective = objective_named("theseus", task={"name": "causal_lm"}, replace_from=0, replace_share=0.5)
     student, plain, rows = small_settings(num_layers=2, scan_layers=True), objective.unwrapped(), 400

@@ -1,6 +1,6 @@
 """Distillation (Hinton et al. 2015; Sanh et al. 2019): the student also learns its teacher's outputs."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,9 +11,11 @@ from flax import nnx
 from t5x_lite.config.keys import key
 from t5x_lite.errors import InputError
 from t5x_lite.hub.student import TEACHER
+from t5x_lite.kernels.dropout import Seeds
 from t5x_lite.kernels.soft_targets import divergence, soft_target_loss
 from t5x_lite.models.attention import ATTENTIONS
 from t5x_lite.models.heads import Logits
+from t5x_lite.models.inputs import Inputs
 from t5x_lite.models.layers import Hidden, Linear
 from t5x_lite.models.settings import ModelSettings
 from t5x_lite.objectives.base import Step, Term
@@ -21,6 +23,8 @@ from t5x_lite.objectives.example import Batch, Shapes, model_inputs
 from t5x_lite.objectives.teachers.base import PREFIX, Taught
 
 _PROJECTION = f"{TEACHER}_projection"
+
+Read = tuple[Inputs, Inputs | None]  # by a model's first stack, and by an encoder-decoder's decoder
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -92,8 +96,10 @@ class Distillation(Taught):
             name.removeprefix(PREFIX): each for name, each in networks.items() if name.startswith(PREFIX)
         }
         frozen = jax.lax.stop_gradient(frozen)
-        student, teacher = _Watched(networks["model"]), _Watched(frozen["model"])
+        student = _Watched(networks["model"])
         own = self.unwrapped().loss({**networks, "model": student}, batch, step)
+        # A task may make up its own text, as ELECTRA's generator does, and the two must read the same.
+        teacher = _Watched(frozen["model"], dictated=student.read)
         # Only its outputs are used, so the compiler drops the teacher's loss.
         taught = self.teacher_task.loss(frozen | {"model": teacher}, batch, replace(step, training=False))
 
@@ -144,17 +150,21 @@ class Distillation(Taught):
 
 
 class _Watched:
-    """A model that remembers the hidden states that it gave."""
+    """A model that remembers what it read and gave. Its calls read `dictated`, in turn, while that lasts."""
 
-    def __init__(self, model: Any) -> None:
-        self._model = model
+    def __init__(self, model: Any, dictated: Iterable[Read] = ()) -> None:
+        self._model, self._dictated = model, iter(dictated)
+        self.read: list[Read] = []
         self.hidden: Hidden | None = None
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._model, name)
 
-    def __call__(self, *arguments: Any, **keywords: Any) -> Hidden:
-        hidden: Hidden = self._model(*arguments, **keywords)
+    def __call__(
+        self, inputs: Inputs, decoder_inputs: Inputs | None = None, seeds: Seeds | None = None
+    ) -> Hidden:
+        self.read.append(next(self._dictated, (inputs, decoder_inputs)))
+        hidden: Hidden = self._model(*self.read[-1], seeds)
         self.hidden = hidden
         return hidden
 

@@ -35,7 +35,9 @@ def load_weights(
     `tokens` is the size of the run's tokenizer. It tells new tokens that fit in a padded embedding, like T5's.
     """
     wholes = wholes_of(weights)
-    source = source.merged(but=_with_the_same_lora(source, wholes))
+    carried = _with_the_same_lora(source, wholes)
+    _warn_of_lost_tuning(source, {name: weight for name, weight in wholes.items() if name not in carried})
+    source = source.merged(but=carried)
     parts, source = source.parts, Lengthened(source, wholes)
     stored = source.shapes
     found = _fitting(source, wholes)
@@ -75,6 +77,24 @@ def _with_the_same_lora(source: Pretrained, weights: Mapping[str, Weight]) -> li
         for name, weight in weights.items()
         if name.endswith(".lora.down") and stored.get(name) == weight.shape
     ]
+
+
+def _warn_of_lost_tuning(source: Pretrained, weights: Mapping[str, Weight]) -> None:
+    """An update is small beside a 4-bit step, and lies mostly outside the directions that factors keep."""
+    tuned = (name.replace(".lora.down", ".kernel") for name in source.shapes if name.endswith(".lora.down"))
+    merged = [weights[name] for name in tuned if name in weights]
+    causes, mends = [], []
+    if rank := max((weight.rank or 0 for weight in merged), default=0):
+        causes.append(f"cut to rank {rank}")
+        mends.append("model.weight_rank=None")
+    if any(weight.bits == 4 for weight in merged):
+        causes.append("rounded to 4 bits")
+        mends.append("model.weight_bits=None or 8")
+    if causes:
+        logger.warning(
+            f"The LoRA of {source.reference} is merged into matrices that are then {' and '.join(causes)}, "
+            f"which can erase most of what it learned. To keep that in training, set {' and '.join(mends)}."
+        )
 
 
 def _fitting(source: Pretrained, weights: Mapping[str, Weight]) -> dict[str, Weight]:

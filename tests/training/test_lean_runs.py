@@ -1,6 +1,7 @@
 """Runs that train few parameters, and compressed models, as MODELs."""
 
 import json
+import re
 import shutil
 
 import jax
@@ -88,6 +89,33 @@ def test_a_run_from_it_carries_on_with_lora_unless_told_to_merge(qlora_run):
     loaded = load_weights(source, {KERNEL: weights[KERNEL]}, mesh, seed=0)[KERNEL]
     assert np.abs(update).max() > 1e-3
     np.testing.assert_allclose(loaded, source.read({KERNEL: HERE})[KERNEL] + update, atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("keys", "warning"),
+    [
+        ({}, None),
+        ({"lora_rank": 4}, "rounded to 4 bits.*set model.weight_bits=None or 8"),
+        ({"lora_targets": ["query"]}, "rounded to 4 bits"),
+        ({"lora_rank": None, "adapter_width": 2}, "rounded to 4 bits"),
+        (
+            {"lora_rank": 4, "weight_bits": None, "weight_rank": 2},
+            "cut to rank 2.*set model.weight_rank=None",
+        ),
+        ({"lora_rank": 4, "weight_bits": 8}, None),
+        ({"lora_rank": 4, "weight_bits": None}, None),
+    ],
+    ids=str,
+)
+def test_a_merge_that_would_lose_the_tuning_is_warned_of(qlora_run, keys, warning, caplog):
+    experiment = tuning(qlora_run, **{f"model__{name}": value for name, value in keys.items()})
+    linear, mesh = KERNEL.removesuffix("kernel"), MeshSettings(data=1).build()
+    weights = {
+        name: each for name, each in Outline(experiment).networks.weights.items() if name.startswith(linear)
+    }
+    load_weights(open_model(str(qlora_run)), weights, mesh, seed=0)
+    said = [message for message in caplog.messages if "is merged into" in message]
+    assert [bool(re.search(warning, message)) for message in said] == ([True] if warning else [])
 
 
 @pytest.mark.parametrize("method", ["lora", "qlora", "adapters", "prompt"])

@@ -7,6 +7,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from t5x_lite.models.attention import ATTENTIONS
 from t5x_lite.models.settings import ModelSettings
 from t5x_lite.parallel.mesh import batch_ways
 from t5x_lite.parallel.rows import HostRows
@@ -18,7 +19,8 @@ Ids = Sequence[int] | np.ndarray
 
 def last_position(settings: ModelSettings) -> int | None:
     """The most tokens that a stack can read, or None where its positions go on for ever."""
-    if settings.positions != "learned" or settings.max_positions is None:
+    is_bounded = settings.positions == "learned" or ATTENTIONS.find(settings.attention).has_last_position
+    if not is_bounded or settings.max_positions is None:
         return None
     return settings.max_positions - (settings.prompt_tokens or 0)
 

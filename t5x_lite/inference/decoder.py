@@ -151,6 +151,8 @@ def _outputs(written: np.ndarray, scores: np.ndarray | None, limit: int, search:
     for beam, row in enumerate(written[: search.samples]):
         tokens = row[row != NO_TOKEN].tolist()
         if STUCK in tokens or (scores is not None and not np.isfinite(scores[beam])):
+            if beam:  # fewer texts are possible than were asked for
+                break
             raise RunError(
                 "No token can be written: the model's logits are not finite, or the options rule out every one."
             )

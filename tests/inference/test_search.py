@@ -5,14 +5,14 @@ import pytest
 from t5x_lite.config.validate import build
 from t5x_lite.data.vocabulary import Vocabulary
 from t5x_lite.errors import InputError, RunError
-from t5x_lite.inference.batching import bucket
+from t5x_lite.inference.batching import bucket, last_position
 from t5x_lite.inference.decoder import Decoder
 from t5x_lite.inference.largest import largest
 from t5x_lite.inference.sampling import narrowed
 from t5x_lite.inference.search import Search
 from t5x_lite.models.inputs import Inputs
 from tests.inference.small import ONE_DEVICE, VOCABULARY, Writer, prompts, tokens_of
-from tests.models.small import VOCAB, quick_jit
+from tests.models.small import VOCAB, quick_jit, small_settings
 
 
 @pytest.fixture(scope="module")
@@ -119,3 +119,15 @@ def test_lengths_fall_into_few_buckets():
     assert sorted({bucket(length) for length in range(257)}) == [16, 32, 48, 64, 96, 128, 192, 256]
     assert all(bucket(length) >= length for length in range(5000))
     assert bucket(33, limit=40) == 40
+
+
+def test_a_prompt_with_room_for_only_one_text_gives_that_one_and_spoils_no_other():
+    search = Search(max_new_tokens=4, beams=2, samples=2, last_token=VOCABULARY.eos)
+    outputs = Writer.of(layout="decoder", max_positions=16).decoder()(prompts(4, 16), search)
+    assert [len(texts) for texts in outputs] == [2, 1] and outputs[1][0].tokens == []
+
+
+def test_padding_stops_at_linformers_last_position():
+    keys = {"layout": "encoder_decoder", "positions": "rotary", "max_positions": 40}
+    assert bucket(35, last_position(small_settings(**keys))) == 48
+    assert bucket(35, last_position(small_settings(**keys, attention="linformer", prompt_tokens=2))) == 38

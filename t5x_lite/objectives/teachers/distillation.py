@@ -52,8 +52,8 @@ class Distillation(Taught):
         """The teacher may need segment ids, or fewer texts in a row, where the student does not."""
         teacher = self.teacher_settings(model)
         model = replace(model, token_types=max(model.token_types, teacher.token_types))
-        if "packing" in ATTENTIONS.find(teacher.attention).lacks:
-            model = replace(model, attention=teacher.attention)
+        if not ATTENTIONS.find(teacher.attention).packs_examples(teacher):
+            model = replace(model, attention=teacher.attention, segment_length=teacher.segment_length)
         if teacher.prompt_tokens:
             most = min(each.prompts_per_row for each in (model, teacher) if each.prompt_tokens)
             model = replace(

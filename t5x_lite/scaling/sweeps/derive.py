@@ -9,6 +9,7 @@ from dataclasses import replace
 from t5x_lite.checkpoints.checkpoint import Progress
 from t5x_lite.config.layers import Tree, overrides_layer
 from t5x_lite.errors import InputError
+from t5x_lite.objectives import OBJECTIVES
 from t5x_lite.scaling.cost import Cost, cost_of
 from t5x_lite.scaling.sweeps.settings import LENGTH_KEYS, WIDTH_KEYS, Point, Rules
 from t5x_lite.training.experiment import Experiment
@@ -57,6 +58,23 @@ class Deriver:
             raise InputError("With fork_from, a sweep can only be a grid. Vary train.steps in sweep.grid.")
         if self._base.init_from and point.sets_shape:
             raise InputError("init_from fixes the model's size. To compare models, vary it in sweep.grid.")
+        if self._rules.branch:
+            self._check_trunk()
+
+    def _check_trunk(self) -> None:
+        """Before the decay, no step may depend on the run's length."""
+        if self._base.optimizer.warmup_share:
+            raise InputError(
+                "optimizer.warmup_share gives each length its own warm-up, so no trunk can serve them all. "
+                "With sweep.branch, set optimizer.warmup_steps in its place."
+            )
+        objective = self._base.objective
+        for part in (objective, objective.unwrapped(), *(part for _, part in objective.components())):
+            if part.depends_on_run_length:
+                raise InputError(
+                    f"The {OBJECTIVES.name_of(part)} objective has a schedule over the whole run, so no trunk "
+                    "can serve several lengths. Use --config.sweep.branch=false"
+                )
 
     def _free(self, keys: Tree) -> Tree:
         return {name: value for name, value in keys.items() if name not in self._given}
@@ -139,7 +157,8 @@ class Deriver:
                 keys["optimizer.warmup_share"] = None
         if base.train.epochs:
             keys["train.epochs"] = None
-        if not base.optimizer.depends_on_run_length:  # its last loss would be that of an unfinished run
+        # Without a decay to its end, the last loss would be that of an unfinished run.
+        if not replace(base.optimizer, warmup_share=None).depends_on_run_length:
             keys["optimizer.schedule"] = "stable_decay"
         keys = self._free(keys) | {
             "train.batch_size": batch,

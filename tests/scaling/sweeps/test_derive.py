@@ -8,6 +8,7 @@ from t5x_lite.scaling.sweeps.derive import Deriver, with_keys
 from t5x_lite.scaling.sweeps.settings import Point, Rules
 from t5x_lite.training.configure import load_config
 from tests.runs import dotted
+from tests.scaling.taught import taught
 
 VOCABULARY = 32_000
 
@@ -73,6 +74,21 @@ def test_each_rule_scales_from_the_config():
     assert run.optimizer.learning_rate == base.optimizer.learning_rate / 2
 
 
+@pytest.mark.parametrize("share", [None, 0.05])
+@pytest.mark.parametrize(
+    ("given", "used"), [("constant", "stable_decay"), ("inverse_sqrt", "stable_decay"), ("cosine", "cosine")]
+)
+def test_every_derived_run_decays_to_its_end(given, used, share):
+    run = derived(Point(tokens=1e9), optimizer__schedule=given, optimizer__warmup_share=share)
+    assert run.optimizer.schedule == used
+
+
+def test_an_objective_with_its_own_schedule_has_no_trunk():
+    base = with_keys(taught("theseus", 2), {"optimizer.schedule": "stable_decay"})
+    with pytest.raises(InputError, match="theseus objective has a schedule"):
+        Deriver(base, Rules(branch=True), 512, ()).keys(Point(tokens=1e4))
+
+
 def test_the_rate_holds_across_widths_under_mup():
     run = derived(Point(size=2e9), model__mup_base_width=256, optimizer__learning_rate=0.01)
     assert run.model.d_model > 2000
@@ -119,6 +135,15 @@ def test_a_derived_run_still_splits_over_its_mesh():
         (Point(tokens=1e9), {"given": ["train.steps"]}, "derives train.steps"),
         (Point(size=1e8), {"given": ["model.d_model"]}, "derives model.d_model"),
         (Point(tokens=1e11), {"rules": Rules(branch=True)}, "schedule=stable_decay"),
+        (
+            Point(tokens=1e11),
+            {
+                "rules": Rules(branch=True),
+                "optimizer.schedule": "stable_decay",
+                "optimizer.warmup_share": 0.1,
+            },
+            "each length its own warm-up",
+        ),
     ],
 )
 def test_a_run_that_cannot_be_derived_is_explained(point, options, message):

@@ -50,7 +50,10 @@ def run(arguments: argparse.Namespace) -> None:
         options.load_experiment(argparse.Namespace(config=configs, overrides=arguments.overrides))
         for configs in layered
     ]
-    plans = [_figures(experiment, target, arguments) for experiment in experiments]
+    plans = [
+        _figures(experiment, configs, target, arguments)
+        for experiment, configs in zip(experiments, layered, strict=True)
+    ]
     if len(plans) == 1:
         print(json.dumps(plans[0], indent=2) if arguments.json else plan_text.describe(plans[0]))
         _hint_at_comparing(arguments.config)
@@ -60,11 +63,15 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 def _figures(
-    experiment: "Experiment", target: Target | None, arguments: argparse.Namespace
+    experiment: "Experiment", configs: list[str], target: Target | None, arguments: argparse.Namespace
 ) -> dict[str, Any]:
+    from t5x_lite.checkpoints.checkpoint import Progress
     from t5x_lite.scaling.plan import plan
+    from t5x_lite.training.configure import run_behind
 
-    planned = plan(experiment, target, arguments.mfu, given=arguments.overrides)
+    run = run_behind(configs, arguments.overrides)
+    start = Progress(**run.read_record().start) if run else None
+    planned = plan(experiment, target, arguments.mfu, given=arguments.overrides, start=start)
     if not (arguments.compile and planned.target):
         return planned.figures
 

@@ -12,6 +12,7 @@ from t5x_lite.models.weights import Weight
 from t5x_lite.parallel.mesh import divisors
 from t5x_lite.scaling.arrangement import Arrangement, configured_keys
 from t5x_lite.scaling.cost import Outline
+from t5x_lite.scaling.forks import start_of
 from t5x_lite.scaling.memory import MemoryModel
 from t5x_lite.scaling.suggest import suggest
 from t5x_lite.scaling.targets import DEFAULT_MFU, Target
@@ -38,22 +39,26 @@ def plan(
     target: Target | None = None,
     mfu: float = DEFAULT_MFU,
     given: Collection[str] = (),
+    start: Progress | None = None,
 ) -> Plan:
-    """On a target, it chooses the arrangement's keys that are at their defaults and not among those `given`."""
+    """On a target, it chooses the arrangement's keys that are at their defaults and not among those `given`.
+
+    `start` is for a run that has begun, and so no longer needs the source of its fork.
+    """
     outline = Outline(experiment)
-    figures = _sizes(outline)
+    figures = _sizes(outline, start or start_of(experiment))
     assumed = "tpu" if experiment.model.attention_backend == "splash" else "gpu"
     memory = MemoryModel(outline, target.chip.platform if target else assumed)
     if target is None:
         mesh = experiment.mesh
         chips = max(mesh.data or 1, 1) * max(mesh.fsdp, 1) * max(mesh.tensor, 1)
         arrangement = Arrangement.of(experiment, chips)
-        return Plan(experiment, None, figures | _memory(outline, memory, arrangement))
+        return Plan(experiment, None, figures | _memory(outline, memory, arrangement, figures["notes"]))
 
     keys = configured_keys(experiment)
     fixed = {name: value for name, value in keys.items() if name in given or value != _DEFAULTS[name]}
     used, arrangement = _most_chips(experiment, memory, target, fixed)
-    figures |= _memory(outline, memory, arrangement)
+    figures |= _memory(outline, memory, arrangement, figures["notes"])
     configured = None
     with contextlib.suppress(InputError):
         configured = Arrangement.of(experiment, used.chips, used.slices)
@@ -82,9 +87,9 @@ def plan(
     return Plan(arrangement.applied_to(experiment), used, figures)
 
 
-def _sizes(outline: Outline) -> dict[str, Any]:
+def _sizes(outline: Outline, start: Progress) -> dict[str, Any]:
     experiment, cost = outline.experiment, outline.cost()
-    steps = experiment.last_step(Progress())
+    steps = max(experiment.last_step(start) - start.step, 0)
     parts: Counter[str] = Counter()
     for name, weight in outline.networks.wholes.items():
         parts[_part(name, weight, outline)] += weight.parameters
@@ -101,7 +106,22 @@ def _sizes(outline: Outline) -> dict[str, Any]:
         "tokens": steps * experiment.tokens_per_step,
         "flops_per_step": cost.step_flops,
         "training_flops": steps * cost.step_flops,
+        "notes": _length_notes(experiment, start),
     }
+
+
+def _length_notes(experiment: Experiment, start: Progress) -> list[str]:
+    notes = []
+    if start.step:
+        notes.append(
+            f"The fork starts at step {start.step:,}, and the totals count only the steps after that."
+        )
+    if (train := experiment.train).epochs:
+        notes.append(
+            f"The steps in train.epochs={train.epochs:g} depend on the data, so the totals are for {train.steps:,}. "
+            "For a task, `t5x-lite prepare` counts them: give that count as --config.train.steps."
+        )
+    return notes
 
 
 def _part(name: str, weight: Weight, outline: Outline) -> str:
@@ -118,13 +138,10 @@ def _part(name: str, weight: Weight, outline: Outline) -> str:
     return f"{module}_{sublayer}" if outline.model.layout == "encoder_decoder" else sublayer
 
 
-def _memory(outline: Outline, memory: MemoryModel, arrangement: Arrangement) -> dict[str, Any]:
-    estimate, width, notes = memory.estimate(arrangement), outline.model.d_model, []
-    if (train := outline.experiment.train).epochs:
-        notes.append(
-            f"The steps in train.epochs={train.epochs:g} depend on the data, so the totals are for {train.steps:,}. "
-            "For a task, `t5x-lite prepare` counts them: give that count as --config.train.steps."
-        )
+def _memory(
+    outline: Outline, memory: MemoryModel, arrangement: Arrangement, earlier_notes: list[str]
+) -> dict[str, Any]:
+    estimate, width, notes = memory.estimate(arrangement), outline.model.d_model, [*earlier_notes]
     if width % arrangement.fsdp:
         notes.append(
             f"mesh.fsdp={arrangement.fsdp} does not divide model.d_model={width}, so it leaves the weights whole."

@@ -1,4 +1,5 @@
 import json
+import shutil
 import sys
 
 import jax
@@ -38,6 +39,23 @@ def test_a_teachers_activations_count_only_if_gradients_pass_through_it(objectiv
     shallow, deep = (plan(taught(objective, layers)).figures["memory_by_part"] for layers in (2, 4))
     assert deep["weights"] > shallow["weights"] and deep["optimizer"] == shallow["optimizer"]
     assert (deep["activations"] > shallow["activations"]) == keeps_them
+
+
+@pytest.mark.parametrize("length", [{"train.steps": 7}, {"train.tokens": 4 * 128 + 3 * 256}])
+def test_a_fork_costs_only_the_steps_after_it(finished_run, length):
+    keys = {"fork_from": f"{finished_run}@4", "train.batch_size": 8} | length
+    fork = plan(load_config(overrides=keys), find_target("h100-1")).figures
+    assert (fork["steps"], fork["tokens"], fork["training_flops"]) == (3, 768, 3 * fork["flops_per_step"])
+    assert fork["hours"] * 3600 == pytest.approx(3 * fork["step_seconds"])
+    assert "starts at step 4" in fork["notes"][0]
+
+
+def test_a_fork_that_has_begun_is_planned_without_its_source(finished_run, tmp_path, capsys):
+    file = shutil.copytree(finished_run, tmp_path / "fork") / "config.json"
+    record = json.loads(file.read_text())
+    record["config"]["fork_from"] = f"{tmp_path}/gone@2"
+    file.write_text(json.dumps(record | {"start": {"step": 2, "examples": 8, "tokens": 256}}))
+    assert json.loads(printed(capsys, f"--config {file} --json"))["steps"] == 4
 
 
 def test_each_way_to_save_memory_saves_some():

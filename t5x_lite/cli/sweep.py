@@ -76,13 +76,13 @@ def _announce(plan: "SweepPlan", directory: "SweepDirectory") -> dict[str, float
     from t5x_lite.scaling.sweeps.branches import Branches
     from t5x_lite.scaling.sweeps.runner import unfinished
 
-    left = unfinished(plan, directory)
-    first = Branches(plan.manifest, directory).first_steps(left)
-    separate = sum(each.figures.flops for each in left)
-    flops = sum(each.figures.flops * (1 - first[each.name] / each.figures.steps) for each in left)
+    manifest, left = plan.manifest, unfinished(plan, directory)
+    first = Branches(manifest, directory).first_steps(left)
+    separate = sum(manifest.flops_after(each, manifest.case(each.case).first_step) for each in left)
+    flops = sum(manifest.flops_after(each, first[each.name]) for each in left)
     saving = f", against {separate:.3g} for separate runs" if plan.settings.branch and left else ""
     logger.info(f"{len(left)} of {counted(len(plan.asked), 'run')} to train: {flops:.3g} FLOPs{saving}.")
-    on_text = [each for each in left if not plan.manifest.case(each.case).is_task]
+    on_text = [each for each in left if not manifest.case(each.case).is_task]
     if repeating := [each.figures.epochs for each in on_text if each.figures.epochs > HARMLESS_EPOCHS]:
         logger.warning(
             f"{counted(len(repeating), 'run')} will repeat the data up to {max(repeating):,.1f} times, and a "
@@ -95,7 +95,9 @@ def _print_groups(rows: Sequence["SweepRow"], *, with_results: bool) -> None:
     """A table for each group, so that no column holds losses that do not compare."""
     groups = list(dict.fromkeys(row.group for row in rows))
     for group in groups:
-        cells = [_cells(row, with_results) for row in rows if row.group == group]
+        alike = [row for row in rows if row.group == group]
+        with_step = any(row.is_scored_early for row in alike)
+        cells = [_cells(row, with_results, with_step) for row in alike]
         header = next((row for row in cells if "score" in row), cells[0])
         table = aligned([list(header), *(list(row.values()) for row in cells)])
         print(f"{group}:\n{table}\n" if len(groups) > 1 else table)
@@ -105,7 +107,7 @@ def _print_groups(rows: Sequence["SweepRow"], *, with_results: bool) -> None:
         )
 
 
-def _cells(row: "SweepRow", with_results: bool) -> dict[str, str]:
+def _cells(row: "SweepRow", with_results: bool, with_step: bool) -> dict[str, str]:
     cells = {
         "run": row.name,
         "size": f"{row.size:,}",
@@ -116,6 +118,8 @@ def _cells(row: "SweepRow", with_results: bool) -> dict[str, str]:
         "FLOPs": f"{row.flops:.2e}",
         "epochs": f"{row.epochs:.3g}",
     }
+    if with_results and with_step:
+        cells["scored at step"] = f"{row.scored_step:,}" if row.scored_step else "–"
     if with_results and row.score is not None:
         return cells | {"score": f"{row.score:.4f}"}
     if with_results and row.loss is not None:

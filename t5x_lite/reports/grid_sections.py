@@ -56,7 +56,9 @@ def _settings(rows: Sequence[SweepRow], keys: Sequence[str]) -> list[Setting]:
     seeds = defaultdict(list)
     for row in sorted(rows, key=lambda row: row.budget or 0):
         if row.status != "pending":
-            seeds[str([row.varied.get(key) for key in keys]), _scale(row), row.size, row.tokens].append(row)
+            seeds[
+                str([row.varied.get(key) for key in keys]), _scale(row), row.size, row.planned_tokens
+            ].append(row)
     best: dict[tuple[str, str], Setting] = {}
     for (choice, scale, _, _), runs in seeds.items():
         losses = [run.loss for run in runs if run.loss is not None]
@@ -69,7 +71,11 @@ def _settings(rows: Sequence[SweepRow], keys: Sequence[str]) -> list[Setting]:
 def _scale(row: SweepRow) -> str:
     if row.budget:
         return f"{scientific(row.budget)} FLOPs"
-    return "" if row.kind == "grid" else f"{row.num_layers} × {row.d_model}, {compact(row.tokens)} tokens"
+    return (
+        ""
+        if row.kind == "grid"
+        else f"{row.num_layers} × {row.d_model}, {compact(row.planned_tokens)} tokens"
+    )
 
 
 def _key_plot(settings: Sequence[Setting], key: str) -> Axes:

@@ -84,6 +84,7 @@ def _runs(page: Page, rows: Sequence[SweepRow]) -> Iterator[Html]:
     color_of = dict(zip((row.name for row in rows), colors(len(rows)), strict=True))
     keys = [key for key in varied_keys(rows) if key != "optimizer.learning_rate"]  # that has a column anyway
     has_scores = any(row.score is not None for row in rows)
+    has_steps = any(row.is_scored_early for row in rows)
     cells = [
         [
             markup.swatch(color_of[row.name], row.name),
@@ -94,6 +95,7 @@ def _runs(page: Page, rows: Sequence[SweepRow]) -> Iterator[Html]:
             scientific(row.flops),
             compact(row.epochs),
             f"{row.learning_rate:.3g}",
+            *[f"{row.scored_step:,} of {row.planned_steps:,}" if row.scored_step else "–"] * has_steps,
             "–" if row.loss is None else f"{row.loss:.4f}",
             *["–" if row.score is None else f"{row.score:.4f}"] * has_scores,
             row.status,
@@ -109,6 +111,7 @@ def _runs(page: Page, rows: Sequence[SweepRow]) -> Iterator[Html]:
         "FLOPs",
         "epochs",
         "learning rate",
+        *["scored at step"] * has_steps,
         "held-out loss",
         *["score"] * has_scores,
         "status",

@@ -11,24 +11,34 @@ from t5x_lite.reports.canvas import Scale, colors, finish, new_axes, shortened
 from t5x_lite.reports.grid_sections import varied_keys
 from t5x_lite.reports.markup import Html, tag
 from t5x_lite.reports.page import Page
-from t5x_lite.scaling.notation import compact
+from t5x_lite.scaling.notation import compact, scientific
 from t5x_lite.scaling.sweeps.table import SweepRow
 
-Settings = dict[tuple[str, ...], list[SweepRow]]  # the seeds of each choice of the other keys
+Settings = dict[tuple[str, ...], list[SweepRow]]  # the seeds of each choice of the other keys, at each scale
 
 _NO_SCORES = ("score", "loss", "examples")
 
 
 def task_comparison(page: Page, rows: Sequence[SweepRow]) -> list[Html]:
     keys = [key for key in varied_keys(rows) if key != "seed"]
+    has_scales = len(set(map(_scale, rows))) > 1
     settings: Settings = defaultdict(list)
     for row in rows:
         if row.status != "pending":
-            settings[tuple(str(row.varied.get(key)) for key in keys)].append(row)
+            settings[(*(str(row.varied.get(key)) for key in keys), *[_scale(row)] * has_scales)].append(row)
     settings = dict(sorted(settings.items(), key=lambda setting: _rank(setting[1])))
     names = dict.fromkeys(name.removeprefix("eval_") for row in rows for name in row.metrics)
     metrics = ["score", *(name for name in names if not name.partition("/")[0].endswith(_NO_SCORES))]
-    header = [*keys, *metrics, "parameters", "seconds in steps", "seconds in all", "peak memory", "runs"]
+    header = [
+        *keys,
+        *["scale"] * has_scales,
+        *metrics,
+        "parameters",
+        "seconds in steps",
+        "seconds in all",
+        "peak memory",
+        "runs",
+    ]
     table = markup.table(
         header, [[*values, *_cells(runs, metrics)] for values, runs in settings.items()], marked=[0]
     )
@@ -42,6 +52,14 @@ def task_comparison(page: Page, rows: Sequence[SweepRow]) -> list[Html]:
             [page.plot(_score_plot(settings), "Score by training time", "A dot for each run.")]
         ),
     ]
+
+
+def _scale(row: SweepRow) -> str:
+    """What the sweep derived, unrounded, so that no two sizes or lengths pass for seeds."""
+    if row.kind == "grid":
+        return ""
+    budget = f"{scientific(row.budget)} FLOPs, " if row.budget else ""
+    return f"{budget}{row.num_layers} × {row.d_model}, {row.planned_steps:,} steps of {row.batch_size:,}"
 
 
 def _rank(runs: Sequence[SweepRow]) -> tuple[bool, float]:

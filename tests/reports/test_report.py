@@ -5,6 +5,7 @@ import os
 import re
 import shutil
 import subprocess
+from dataclasses import replace
 from html.parser import HTMLParser
 from pathlib import Path
 from xml.etree import ElementTree
@@ -15,8 +16,11 @@ import pytest
 from t5x_lite.checkpoints.run_directory import RunDirectory
 from t5x_lite.cli.main import main
 from t5x_lite.reports.canvas import Scale
+from t5x_lite.reports.page import Page
 from t5x_lite.reports.run_plots import metric_plot
 from t5x_lite.reports.runs import Run, comparable_groups
+from t5x_lite.reports.task_sections import task_comparison
+from t5x_lite.scaling.sweeps.table import read_table
 from tests.scaling.fitting.laws import isoflop, one_run, write_run, write_sweep
 
 HOSTILE = '=1+1 <img src=x onerror="document.title=1"> $x^$ & 学'
@@ -137,6 +141,31 @@ def test_a_grid_ranks_its_settings_over_seeds(tmp_path, capsys):
     ]
     assert "case5-run diverged: The loss was not finite." in page.text
     assert "edge" not in page.text
+
+
+def test_a_tasks_sizes_and_lengths_are_not_averaged_like_its_seeds(tmp_path):
+    [row] = read_table(write_sweep(tmp_path, [({}, "task-1", one_run(1.0))]))
+    scores = {(32, 100): (0.5, 0.7), (32, 200): (0.8, 0.8), (64, 100): (0.9, 0.9)}
+    rows = [
+        replace(
+            row,
+            kind="ladder",
+            d_model=width,
+            planned_steps=steps,
+            varied={"seed": seed},
+            metrics={"eval_score": score},
+        )
+        for (width, steps), seeds in scores.items()
+        for seed, score in enumerate(seeds)
+    ]
+    file = tmp_path / "report.html"
+    file.write_text(str(task_comparison(Page(file), rows)[0]), encoding="utf-8")
+    assert [cells[:2] for cells in Parsed(file).tables[0]] == [
+        ["scale", "score"],
+        ["2 × 64, 100 steps of 8", "0.9000 ± 0.0000"],
+        ["2 × 32, 200 steps of 8", "0.8000 ± 0.0000"],
+        ["2 × 32, 100 steps of 8", "0.6000 ± 0.1414"],
+    ]
 
 
 def test_families_are_never_ranked_against_each_other(tmp_path, capsys):

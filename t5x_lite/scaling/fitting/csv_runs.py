@@ -120,6 +120,8 @@ def _complete_rows(rows: Rows, columns: Mapping[str, str], status: str) -> tuple
             left_out["they did not finish"].append(line)
         elif "loss" not in given:
             left_out["they have no loss"].append(line)
+        elif row.get("scored_step") and row["scored_step"] != row.get("planned_steps", row["scored_step"]):
+            left_out["they were scored before their planned last step"].append(line)  # in a sweep's table
         elif len(given) < 3:
             left_out["they lack two of parameters, tokens and FLOPs"].append(line)
         else:

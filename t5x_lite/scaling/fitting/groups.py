@@ -68,16 +68,26 @@ def sweep_groups(rows: Sequence[SweepRow]) -> dict[str, list[SweepRow]]:
 
 def varies_scale(rows: Sequence[SweepRow]) -> bool:
     """Whether any group has runs of several sizes or lengths. If not, the sweep is a plain grid."""
-    return any(len({(row.size, row.tokens) for row in group}) > 1 for group in sweep_groups(rows).values())
+    return any(
+        len({(row.size, row.planned_tokens) for row in group}) > 1 for group in sweep_groups(rows).values()
+    )
 
 
 def group_of(rows: Sequence[SweepRow]) -> Group:
     points = Points.of(
-        Point(row.name, row.size, row.tokens, row.flops, row.loss, row.budget) for row in rows if row.loss
+        Point(row.name, row.size, row.tokens, row.flops, row.loss, row.budget)
+        for row in rows
+        if row.loss and not row.is_scored_early
     )
-    reasons = Counter(
-        "with no held-out loss" if row.status == "finished" else row.status for row in rows if not row.loss
-    )
+    reasons = Counter(filter(None, map(_why_left_out, rows)))
     counts = ", ".join(f"{count} {reason}" for reason, count in reasons.items())
     notes = [f"Runs left out: {counts}."] if reasons else []
     return Group(points, notes, max(rows, key=lambda row: row.flops).case)
+
+
+def _why_left_out(row: SweepRow) -> str | None:
+    if not row.loss:
+        return "with no held-out loss" if row.status == "finished" else row.status
+    return (
+        "scored before the planned last step, by eval.best or eval.patience" if row.is_scored_early else None
+    )

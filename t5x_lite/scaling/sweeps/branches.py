@@ -50,8 +50,7 @@ class Branches:
     def _family(self, run: Run) -> list[Run]:
         if not self._manifest.rules.branch:
             return []
-        model = run.case, run.figures.d_model
-        return [other for other in self._manifest.runs if (other.case, other.figures.d_model) == model]
+        return [other for other in self._manifest.runs if _model_of(other) == _model_of(run)]
 
     def _sources(self, run: Run) -> dict[int, RunDirectory]:
         """By step, the kept checkpoints that lie on this run's own path."""
@@ -64,7 +63,13 @@ class Branches:
         return sources
 
     def _position(self, run: Run) -> int:
-        return max(self._run_directory(run).steps() or self._sources(run), default=0)
+        steps = self._run_directory(run).steps() or self._sources(run)
+        return max(steps, default=self._manifest.case(run.case).first_step)
 
     def _run_directory(self, run: Run) -> RunDirectory:
         return RunDirectory(self._directory.folder(run).path)
+
+
+def _model_of(run: Run) -> tuple[str, dict[str, object]]:
+    """All that it is given, but for its length."""
+    return run.case, run.keys | {"train.steps": None}

@@ -8,7 +8,7 @@ table.csv        written for people, and never read
 
 import contextlib
 import json
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
@@ -16,7 +16,7 @@ import pydantic
 
 from t5x_lite.checkpoints.claims import locked
 from t5x_lite.checkpoints.metrics_log import fit_for_json
-from t5x_lite.checkpoints.run_directory import RunDirectory
+from t5x_lite.checkpoints.run_directory import RunDirectory, split_step
 from t5x_lite.errors import InputError
 from t5x_lite.scaling.sweeps.settings import Kind, Rules
 from t5x_lite.storage.manifests import check_format, read_manifest, write_json
@@ -43,6 +43,12 @@ class Case:
     fingerprints: dict[str, str]
     group: str  # the same for all cases whose losses compare
     epochs_per_sequence: float  # of the source that repeats most
+    is_pinned: bool = False  # whether the sweep, not the user, gave its `init_from` or `fork_from` a step
+
+    @property
+    def first_step(self) -> int:
+        """Past 0 if it has a `fork_from`."""
+        return split_step(self.config["fork_from"] or "")[1] or 0
 
     @property
     def is_task(self) -> bool:
@@ -86,12 +92,27 @@ class Manifest:
     def case(self, name: str) -> Case:
         return next(case for case in self.cases if case.name == name)
 
+    def figures_at(self, run: Run, step: int) -> Figures:
+        """As if it ended there. Counted back from its end, since a fork's source may have had other batches."""
+        case, whole = self.case(run.case), run.figures
+        sequences = (whole.steps - step) * whole.batch_size
+        tokens = whole.tokens - sequences * case.config["data"]["length"]
+        epochs = whole.epochs - sequences * case.epochs_per_sequence
+        return replace(
+            whole, steps=step, tokens=tokens, flops=whole.flops * (tokens / whole.tokens), epochs=epochs
+        )
+
+    def flops_after(self, run: Run, step: int) -> float:
+        return run.figures.flops - self.figures_at(run, step).flops
+
 
 @dataclass(frozen=True)
 class Outcome:
     status: Status = "pending"
     error: str | None = None
     first_step: int = 0
+    last_step: int | None = None  # once it has ended. `eval.patience` may end it before the planned one.
+    scored_step: int | None = None  # that of `metrics`, which `eval.best` may take from before the last
     metrics: dict[str, float | None] = field(default_factory=dict)
     seconds: float | None = None
     train_seconds: float | None = None

@@ -3,20 +3,21 @@
 import logging
 from dataclasses import dataclass, fields, replace
 
-from t5x_lite.checkpoints.checkpoint import Progress
 from t5x_lite.config.layers import Tree
 from t5x_lite.config.validate import to_tree
 from t5x_lite.data.tokenizers.base import Tokenizer
+from t5x_lite.errors import InputError
 from t5x_lite.scaling.cost import cost_of
+from t5x_lite.scaling.forks import start_of
 from t5x_lite.scaling.sweeps import changes
 from t5x_lite.scaling.sweeps.cases import CaseOpener, case_name, value_at
 from t5x_lite.scaling.sweeps.derive import Deriver, with_keys
 from t5x_lite.scaling.sweeps.directory import Case, Figures, Manifest, Run, SweepDirectory
+from t5x_lite.scaling.sweeps.origins import Pins, config_as_asked
 from t5x_lite.scaling.sweeps.request import Request
 from t5x_lite.scaling.sweeps.settings import Point, Rules, SweepSettings
 from t5x_lite.training.experiment import Experiment
 from t5x_lite.training.feed.corpus import sentinels_for
-from t5x_lite.training.origins.start import Start
 from t5x_lite.training.origins.stored_config import stored_config
 from t5x_lite.training.running.trackers import Listener
 
@@ -44,19 +45,20 @@ def plan_sweep(request: Request, directory: SweepDirectory, listener: Listener) 
         changes.refuse(changes.of_rules(earlier.rules, rules), directory)
         kept = [case for case in earlier.cases if any(run.case == case.name for run in begun.values())]
     varied = list(dict.fromkeys([*(key for case in kept for key in case.values), *request.varied]))
-    cases = {case.name: _with_values(case, varied, case.config) for case in kept}
+    cases = {case.name: _with_values(case, varied, config_as_asked(case)) for case in kept}
     for case in cases.values():
         changes.refuse(changes.of_config(case, request), directory)
 
     opener = CaseOpener(directory, kept, max(sentinels_for(each) for _, each in experiments), listener)
-    asked: dict[str, Run] = {}
+    pins, asked = Pins(list(cases.values())), dict[str, Run]()
     for preset, experiment in experiments:
         old = next((case for case in cases.values() if _is_case(case, preset, experiment)), None)
         tree, shown = to_tree(experiment), preset if len(settings.presets) > 1 else None
         values = {key: value_at(tree, key) for key in request.varied}
         name = old.name if old else case_name(shown, values, taken=cases)
-        opened, settled = opener.open(name, preset, values, experiment)
-        cases[name] = case = _with_values(opened, varied, tree)
+        pinned = pins.pinned(experiment)
+        opened, settled = opener.open(name, preset, values, pinned)
+        cases[name] = case = _with_values(replace(opened, is_pinned=pinned is not experiment), varied, tree)
         changes.refuse(changes.of_data(old or case, case), directory)
         asked |= _runs_of(case, settled, rules, settings.points)
     for name, run in begun.items():
@@ -68,7 +70,7 @@ def plan_sweep(request: Request, directory: SweepDirectory, listener: Listener) 
 
 
 def figures_of(experiment: Experiment, case: Case) -> Figures:
-    cost, start = cost_of(experiment, case.vocabulary_size), _start_of(experiment)
+    cost, start = cost_of(experiment, case.vocabulary_size), start_of(experiment)
     steps = experiment.last_step(start)
     sequences = start.examples + (steps - start.step) * experiment.train.batch_size
     tokens = start.tokens + (steps - start.step) * experiment.tokens_per_step
@@ -87,24 +89,30 @@ def figures_of(experiment: Experiment, case: Case) -> Figures:
     )
 
 
-def _start_of(experiment: Experiment) -> Progress:
-    return Start(experiment, None).progress if experiment.fork_from else Progress()
-
-
 def _runs_of(case: Case, base: Experiment, rules: Rules, points: list[Point]) -> dict[str, Run]:
-    deriver, runs = Deriver(base, rules, case.vocabulary_size, case.given), {}
+    deriver, runs = Deriver(base, rules, case.vocabulary_size, case.given), dict[str, Run]()
     for point in points:
         keys = deriver.keys(point)
         experiment = with_keys(base, keys)
         figures = figures_of(experiment, case)
-        words = [case.name] if case.name != "base" or not keys else []
-        words += [f"flops{point.budget:g}".replace("+", "")] if point.budget else []
-        words += [f"width{figures.d_model}", f"steps{figures.steps}"] if keys else []
-        name, decay_start = "-".join(words), experiment.optimizer.decay_start(figures.steps)
+        name, decay_start = _name(case, point, figures), experiment.optimizer.decay_start(figures.steps)
+        if name in runs and runs[name].keys != keys:
+            raise InputError(f"Two points of the sweep are so close that both are named {name}. Drop one.")
         if name in runs:
             logger.warning(f"Two points of the sweep round to the same run, {name}. It is trained once.")
         runs[name] = Run(name, case.name, point.kind, point.budget, keys, decay_start, figures)
     return runs
+
+
+def _name(case: Case, point: Point, figures: Figures) -> str:
+    """It holds all that the derived keys follow from. A budget and a shape fix the batch size."""
+    if point.kind == "grid":
+        return case.name
+    words = [case.name] if case.name != "base" else []
+    words += [f"flops{point.budget:g}".replace("+", "")] if point.budget else []
+    words += [f"width{figures.d_model}"] if point.sets_shape else []
+    words += [] if point.budget else [f"batch{figures.batch_size}"]
+    return "-".join([*words, f"steps{figures.steps}"])
 
 
 def _place(run: Run) -> tuple[float, int, int]:
@@ -119,6 +127,6 @@ def _is_case(case: Case, preset: str | None, experiment: Experiment) -> bool:
     """A path may have been given relative one time, and absolute another."""
     given, stored = to_tree(experiment), stored_config(experiment)
     return case.preset == preset and all(
-        value == value_at(given, key) or value_at(case.config, key) == value_at(stored, key)
+        value == value_at(given, key) or value_at(config_as_asked(case), key) == value_at(stored, key)
         for key, value in case.values.items()
     )

@@ -12,6 +12,8 @@ from t5x_lite.storage.writing import write_whole
 
 @dataclass(frozen=True, kw_only=True)
 class SweepRow(Figures):
+    """Its steps, tokens, FLOPs and epochs are those planned until it ends, and then those that it trained."""
+
     name: str
     folder: Path
     status: Status
@@ -26,6 +28,9 @@ class SweepRow(Figures):
     loss: float | None  # held out, at the end of a finished run
     metrics: dict[str, float | None]  # of the best evaluation if the run tracks one, and else of the last
     first_step: int  # past 0 for a fork
+    scored_step: int | None  # that of `loss` and `metrics`
+    planned_steps: int
+    planned_tokens: int
     seconds: float | None
     train_seconds: float | None
     peak_memory_bytes: int | None
@@ -34,6 +39,11 @@ class SweepRow(Figures):
     def score(self) -> float | None:
         """A finished task's main metric."""
         return self.metrics.get("eval_score") if self.status == "finished" else None
+
+    @property
+    def is_scored_early(self) -> bool:
+        """By `eval.best` or `eval.patience`. Its loss is then that of fewer tokens, and of an unfinished decay."""
+        return self.status == "finished" and self.scored_step not in (None, self.planned_steps)
 
     def cells(self) -> dict[str, Any]:
         """Flat, with what tells runs apart first."""
@@ -57,9 +67,13 @@ def rows_of(manifest: Manifest, directory: SweepDirectory) -> list[SweepRow]:
     for run in manifest.runs:
         case, folder = manifest.case(run.case), directory.folder(run)
         outcome = folder.read_outcome()
+        results = asdict(outcome)
+        last_step = results.pop("last_step")
         row = SweepRow(
-            **asdict(run.figures),
-            **asdict(outcome),
+            **asdict(manifest.figures_at(run, last_step) if last_step else run.figures),
+            **results,
+            planned_steps=run.figures.steps,
+            planned_tokens=run.figures.tokens,
             name=run.name,
             folder=folder.path,
             kind=run.kind,

@@ -67,7 +67,7 @@ def _train(folder: RunFolder) -> Outcome:
     rows = RunDirectory(folder.path).read_record().config["model"]["vocab_size"]
     # A task's loss need not be over the vocabulary: a regression's has no bound.
     problem = divergence(result.metrics, math.inf if experiment.task else rows)
-    return Outcome("diverged" if problem else "finished", problem)
+    return Outcome("diverged" if problem else "finished", problem, last_step=result.step)
 
 
 def divergence(metrics: Row, vocabulary_size: float) -> str | None:
@@ -87,14 +87,15 @@ def _measured(outcome: Outcome, run: RunDirectory) -> Outcome:
     first_step, rows = run.read_record().start.get("step", 0), read_rows(run.metrics_file)
     best = run.best_step()
     scored = [row for row in rows if best in (None, row["step"])]
-    evaluations = [{name: value for name, value in row.items() if name.startswith("eval_")} for row in scored]
+    evaluation = next((row for row in reversed(scored) if any(name.startswith("eval_") for name in row)), {})
     timed = [row for row in rows if "step_seconds" in row]
     since = [first_step, *(row["step"] for row in timed)]
     seconds = sum(row["step_seconds"] * (row["step"] - step) for row, step in zip(timed, since, strict=False))
     return replace(
         outcome,
         first_step=first_step,
-        metrics=next((dict(row) for row in reversed(evaluations) if row), {}),
+        scored_step=int(evaluation["step"]) if evaluation else None,
+        metrics={name: value for name, value in evaluation.items() if name.startswith("eval_")},
         train_seconds=round(seconds, 2),
         peak_memory_bytes=_peak_memory(),
     )

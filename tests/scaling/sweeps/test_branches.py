@@ -26,6 +26,7 @@ def test_a_cooldown_is_bit_for_bit_the_separate_run(tmp_path, text_file):
     ours, theirs = arrays_of(cooldown.folder), arrays_of(separate)
     assert all(ours[name].tobytes() == array.tobytes() for name, array in theirs.items())
 
+    assert (cooldown.steps, cooldown.scored_step, cooldown.is_scored_early) == (10, 10, False)
     assert cooldown.tokens == outcome.metrics["tokens"]
     assert cooldown.metrics == {
         name: value for name, value in outcome.metrics.items() if name.startswith("eval_")

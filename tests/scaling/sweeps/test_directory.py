@@ -89,6 +89,17 @@ def test_a_change_that_would_spoil_the_comparison_is_refused(tmp_path, text_file
         planned(tmp_path / "sweep", text_file, **keys | change)
 
 
+def test_runs_of_equal_steps_and_other_batches_are_all_trained(tmp_path, text_file, caplog):
+    keys = {"sweep.batch_exponent": 1}
+    first = swept(tmp_path, text_file, Instant(), **keys, sweep__tokens=[768, 770, 1536])
+    assert {name: row.tokens for name, row in first.items()} == {"batch4-steps6": 768, "batch8-steps6": 1536}
+    assert caplog.text.count("round to the same run") == 1
+    swept(tmp_path, text_file, later := Instant(), **keys, sweep__tokens=[1536, 3072])
+    size = first["batch4-steps6"].size
+    swept(tmp_path, text_file, later, **keys, sweep__tokens=[768], sweep__sizes=[size])
+    assert later.started == ["batch16-steps6", "width16-batch4-steps6"]
+
+
 def test_a_sweep_whose_runs_all_failed_takes_a_mended_config(tmp_path, text_file):
     failing = Instant(lambda folder: folder.write_outcome(Outcome("failed", "Out of memory.")))
     swept(tmp_path, text_file, failing, sweep__grid={"seed": [0]})

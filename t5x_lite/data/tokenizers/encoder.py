@@ -77,14 +77,38 @@ class Encoder(dict[str, bytes]):
 
 
 def _hide_specials(pipeline: Pipeline) -> Pipeline:
-    """A unigram model would find "</s>" in text as it finds any piece, so the specials are renamed."""
-    if pipeline.model["type"] != "Unigram":
-        return pipeline
+    """A model would find "</s>" in text as it finds any piece, so the specials are renamed."""
+    model, specials = pipeline.model, pipeline.special_ids()
     # A space never reaches the model.
-    hidden = {name: f"\0 {i}" for name, i in pipeline.special_ids().items()}
-    vocab = [[hidden.get(piece, piece), score] for piece, score in pipeline.model["vocab"]]
-    added = [token | {"content": hidden.get(token["content"], token["content"])} for token in pipeline.added]
-    return dataclasses.replace(pipeline, model=pipeline.model | {"vocab": vocab}, added=added)
+    hidden = {name: f"\0 {i}" for name, i in specials.items()}
+    if model["type"] == "Unigram":
+        model = model | {"vocab": [[hidden.get(piece, piece), score] for piece, score in model["vocab"]]}
+    else:
+        # One character, such as a "!" that also pads, has no other spelling.
+        hidden = {name: alias for name, alias in hidden.items() if len(name) > 1}
+        model = _with_renamed_pieces(model, hidden)
+    added = [
+        token | {"content": hidden[token["content"]], "normalized": False}
+        if token["content"] in hidden
+        else token
+        for token in pipeline.added
+    ]
+    return dataclasses.replace(pipeline, model=model, added=added)
+
+
+def _with_renamed_pieces(model: Json, names: dict[str, str]) -> Json:
+    """Of BPE or WordPiece. The merges that make or take such a piece are dropped."""
+    model = model | {"vocab": {names.get(piece, piece): i for piece, i in model["vocab"].items()}}
+    if model.get("unk_token") in names:
+        model["unk_token"] = names[model["unk_token"]]
+    if "merges" in model:
+        prefix = model.get("continuing_subword_prefix") or ""
+        model["merges"] = [
+            [left, right]
+            for left, right in model["merges"]
+            if names.keys().isdisjoint((left, right, left + right.removeprefix(prefix)))
+        ]
+    return model
 
 
 def _word_lead(pipeline: Pipeline) -> str | None:

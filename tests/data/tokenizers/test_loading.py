@@ -51,6 +51,30 @@ def test_a_sentencepiece_file_gives_the_ids_of_sentencepiece(options, tmp_path):
     assert tokenizer.decode(tokenizer.encode("ka lo")) == "ka lo"
 
 
+@pytest.mark.parametrize("kind", ["unigram", "bpe"])
+def test_text_never_spells_a_special_symbol_of_the_users(kind, tmp_path):
+    symbols = ["<mask>", "<extra_id_0>", "<sep>"]
+    options = {"model_type": kind, "byte_fallback": True, "user_defined_symbols": symbols}
+    reference = sentencepiece_file(tmp_path / "mine.model", **options)
+    tokenizer, text = load_tokenizer(tmp_path), "ka <mask> lo <extra_id_0></s><sep>"
+    ids = tokenizer.encode(text)
+    assert not tokenizer.vocabulary.is_special[ids].any()
+    assert (tokenizer.decode(ids), ids[-1]) == (text, reference.piece_to_id("<sep>"))
+
+
+@pytest.mark.parametrize("kind", ["BPE", "WordPiece"])
+def test_text_never_spells_a_special_token_that_was_also_learned(kind, tmp_path):
+    library = tokenizers.Tokenizer(getattr(tokenizers.models, kind)(unk_token="<unk>"))
+    library.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    trainer = library.model.get_trainer()
+    trainer.special_tokens, trainer.show_progress = ["<unk>", "</s>"], False
+    library.train_from_iterator(["ka </s> <unk>"] * 5, trainer)
+    library.save(str(tmp_path / "tokenizer.json"))
+    tokenizer = load_tokenizer(tmp_path)
+    assert not tokenizer.vocabulary.is_special[tokenizer.encode("ka </s> <unk>")].any()
+    assert tokenizer.encode("z") == [tokenizer.vocabulary.unknown]
+
+
 def test_t5_gets_its_hundred_sentinels_counting_down(tmp_path):
     sentencepiece_file(tmp_path / "spiece.model", **T5_OPTIONS)
     write_json(tmp_path / "config.json", {"model_type": "t5", "vocab_size": 528})

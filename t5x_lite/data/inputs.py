@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 from collections import Counter
 from dataclasses import dataclass
 
@@ -99,7 +100,11 @@ class Inputs:
             return store
 
         train = {name: whole(source) for name, source in self.train.items()}
-        return train, {name: whole(source) for name, source in self.eval.items()}
+        held_out = {name: whole(source) for name, source in self.eval.items()}
+        for (name, source), (eval_name, other) in itertools.product(self.train.items(), self.eval.items()):
+            if train[name].fingerprint == held_out[eval_name].fingerprint:
+                overlap.warn_of_equal_stores(source.key, source.parts, other.key, other.parts)
+        return train, held_out
 
     def prepare_share(self, tokenizer: Tokenizer, index: int, count: int) -> bool:
         """Does the work of machine `index` out of `count`, and tells whether every store is now whole."""
@@ -128,11 +133,14 @@ def _no_progress(label: str, done: int, total: int) -> None:
 def _check_tokenizer(key: str, store: TokenStore, tokenizer: Tokenizer) -> None:
     if store.tokenizer_fingerprint == tokenizer.fingerprint:
         return
-    # Added sentinels never come out of text, so they leave the store's tokens as they are.
+    # Added special tokens never come out of text, so they leave the store's tokens as they are.
     own = store.folder / layout.TOKENIZER
-    more_sentinels = TokenizerSettings(path=str(own), sentinels=len(tokenizer.vocabulary.sentinels))
-    if extend_tokenizer(load_tokenizer(str(own)), more_sentinels).fingerprint != tokenizer.fingerprint:
+    grown = dataclasses.replace(load_tokenizer(str(own)).pipeline, roles=tokenizer.pipeline.roles)
+    specials = tokenizer.pipeline.special_ids()
+    grown.add_specials(sorted(specials.keys() - grown.ids().keys(), key=specials.__getitem__))
+    if Tokenizer(grown).fingerprint != tokenizer.fingerprint:
         raise InputError(
             f"{key} is a token store that was made with another tokenizer than this run's. Set "
-            f"tokenizer.path={own} to use the store's, or give the text instead of the store."
+            f"tokenizer.path={own} to use the store's, with no new words in tokenizer.add_tokens, or give the "
+            "text instead of the store."
         )

@@ -35,6 +35,14 @@ def without_held_out(key: str, parts: list[Part], held_out: Sequence[Part]) -> l
     return kept
 
 
+def warn_of_equal_stores(key: str, parts: Sequence[Part], eval_key: str, eval_parts: Sequence[Part]) -> None:
+    """For two sources with the same tokens. If they read one file, `without_held_out` has said so."""
+    if not _shared(parts, eval_parts):
+        logger.warning(
+            "%s and %s hold the same text, so the held-out loss is on text that is trained on.", key, eval_key
+        )
+
+
 def warn_of_shared_files(sources: Mapping[str, Sequence[Part]]) -> None:
     """Each source of a mixture is split on its own."""
     readers: dict[str, str] = {}

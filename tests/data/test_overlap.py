@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import pytest
 
 from t5x_lite.data.inputs import Inputs
@@ -49,3 +51,21 @@ def pages(rows):
 def test_a_leak_that_cannot_be_mended_is_warned_of(keys, warning, caplog):
     Inputs(DataSettings(**keys))
     assert warning in caplog.text if warning else "WARNING" not in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("train", "held_out", "warnings"),
+    [
+        ("store", "store", 1),
+        ("store", "text/t*", 1),
+        ("text/t*", "store", 1),
+        ("text/t*", "text/t*", 1),
+        ("store", "text/v*", 0),
+    ],
+)
+def test_a_store_that_is_trained_on_and_scored_is_warned_of_once(
+    train, held_out, warnings, numbered_words, caplog
+):
+    Path("store").symlink_to(open_with(numbered_words, "text/train.jsonl").stores["train"].folder)
+    open_with(numbered_words, train, eval=held_out)
+    assert caplog.text.count("text that is trained on") == warnings

@@ -1,8 +1,7 @@
 """A run's data: its tokenizer, and its sources as stores, each split into training and held-out text."""
 
-import itertools
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import numpy as np
 
@@ -11,22 +10,21 @@ from t5x_lite.data.inputs import Inputs
 from t5x_lite.data.joined_text import JoinedText
 from t5x_lite.data.mixture import Mixture
 from t5x_lite.data.settings import DataSettings
-from t5x_lite.data.split import Selection, split
+from t5x_lite.data.split import Selection, fewest_held_out, split
 from t5x_lite.data.store.prepare import Progress, describe_counts
 from t5x_lite.data.store.reader import TokenStore
-from t5x_lite.data.stream import STREAM_VERSION, HeldOutWindows, Stream
+from t5x_lite.data.stream import STREAM_VERSION, HeldOutWindows, Stream, windows_per_epoch
 from t5x_lite.data.tokenizers.base import Tokenizer
 from t5x_lite.data.tokenizers.settings import TokenizerSettings
 from t5x_lite.data.window import Window, WindowSpec
 from t5x_lite.errors import InputError
 from t5x_lite.storage.paths import in_bucket
+from t5x_lite.wording import counted
 
 logger = logging.getLogger(__name__)
 
 # Up to about here, repeated text is nearly as good as new text (Muennighoff et al., 2023).
 HARMLESS_EPOCHS = 4
-
-_TOKENS_A_READ = 4096
 
 
 class Corpus:
@@ -52,16 +50,22 @@ class Corpus:
             }
             self._train = {name: kept for name, (kept, _) in sides.items()}
             self._held_out = {name: held for name, (_, held) in sides.items() if held.tokens}
-            if data.held_out and (lacking := sorted(train.keys() - self._held_out.keys())):
-                logger.warning("Nothing is held out of %s: its documents are all alike.", ", ".join(lacking))
+            for name, (_, held) in sides.items() if data.held_out else ():
+                _warn_of_too_little(name, held, data.held_out_max_tokens)
         self.shares = data.shares({name: text.tokens for name, text in self._train.items()})
         self._mixture = Mixture(list(self.shares.values()))
         self.train_tokens = sum(text.tokens for text in self._train.values())
         self.held_out_tokens = sum(text.tokens for text in self._held_out.values())
         self.is_remote = any(in_bucket(store.folder) for store in self.stores.values())
         self.documents = sum(store.documents for store in self.stores.values())
-        ranges = [(t.store.fingerprint, t.starts.tolist(), t.stops.tolist()) for t in self._train.values()]
-        self.fingerprint = digest_of(STREAM_VERSION, tokenizer.fingerprint, ranges, self._mixture.quotas)
+        self.fingerprint = digest_of(
+            STREAM_VERSION, tokenizer.fingerprint, _ranges(self._train), self._mixture.quotas
+        )
+
+    @property
+    def held_out_fingerprint(self) -> str:
+        """The shares are no part of it: every source's held-out text is scored, whatever its weight."""
+        return digest_of(STREAM_VERSION, self.tokenizer.fingerprint, _ranges(self._held_out))
 
     def stream(self, spec: WindowSpec, seed: int, salt: int = 0) -> Stream:
         """Endless full windows. `salt` tells apart the streams of one run."""
@@ -83,19 +87,16 @@ class Corpus:
         }
 
     def held_out_documents(self) -> Iterator[np.ndarray]:
-        """Each one's tokens, or those of the part of it that is held out."""
-        for windows in self.held_out(WindowSpec(_TOKENS_A_READ)).values():
-            stretches = (
-                (document, window.tokens[window.segments == segment])
-                for window in windows
-                for segment, document in enumerate(window.documents, start=1)
-            )
-            for _, parts in itertools.groupby(stretches, key=lambda stretch: stretch[0]):
-                yield np.concatenate([tokens for _, tokens in parts])
+        """In order, each one's tokens. A block that is held out of a long one counts as a document."""
+        for selection in self._held_out.values():
+            yield from selection.documents()
 
-    def epochs(self, tokens: float) -> dict[str, float]:
-        """The passes over each source when a run draws `tokens` in all."""
-        return {name: tokens * self.shares[name] / text.tokens for name, text in self._train.items()}
+    def windows_per_epoch(self, spec: WindowSpec) -> dict[str, int]:
+        """By source. They also hold the special tokens around each document."""
+        return {
+            name: windows_per_epoch(JoinedText(selection, spec, name), spec)
+            for name, selection in self._train.items()
+        }
 
     def check_fills_a_batch(self, rows: int, tokens_per_row: float) -> None:
         """`tokens_per_row` is the text that a row draws, which for a denoiser is more than data.length."""
@@ -108,8 +109,8 @@ class Corpus:
                 f"rows take {round(rows * tokens_per_row):,}. Give more text, or lower {smaller}."
             )
 
-    def warn_of_repeats(self, tokens: float) -> None:
-        for name, epochs in self.epochs(tokens).items():
+    def warn_of_repeats(self, passes: Mapping[str, float]) -> None:
+        for name, epochs in passes.items():
             if epochs > HARMLESS_EPOCHS:
                 what = "its data" if len(self._train) == 1 else f"the source {name}"
                 logger.warning(
@@ -123,17 +124,37 @@ class Corpus:
         return [self.stores[window.source].origin(document) for document in window.documents]
 
 
+def _ranges(texts: Mapping[str, Selection]) -> list[tuple[str, list[int], list[int]]]:
+    return [(text.store.fingerprint, text.starts.tolist(), text.stops.tolist()) for text in texts.values()]
+
+
+def _warn_of_too_little(name: str, held: Selection, max_tokens: int) -> None:
+    if not held.tokens:
+        logger.warning(f"Nothing is held out of {name}: its documents are all alike.")
+    elif held.tokens < fewest_held_out(held.store, max_tokens):
+        logger.warning(
+            f"The held-out text of {name} is only {counted(held.tokens, 'token')}, since the rest is copies of "
+            "one document. Name other text in data.eval."
+        )
+
+
 def open_corpus(
     data: DataSettings,
     tokenizer: TokenizerSettings,
     *,
     sentinels: int = 100,
     given: Tokenizer | None = None,
+    check: Callable[[Tokenizer], object] | None = None,
     progress: Progress | None = None,
 ) -> Corpus:
-    """Trains the tokenizer, unless one is `given` or named, and prepares whatever the cache lacks."""
+    """Trains the tokenizer, unless one is `given` or named, and prepares whatever the cache lacks.
+
+    `check` may refuse the tokenizer, before any text is tokenized.
+    """
     inputs = Inputs(data, progress)
     chosen = given or inputs.tokenizer(tokenizer, sentinels)
+    if check:
+        check(chosen)
     corpus = Corpus(data, chosen, *inputs.stores(chosen))
     for name, store in corpus.stores.items():
         if store.counts:

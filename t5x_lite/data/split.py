@@ -1,9 +1,11 @@
 """Divides a store into training and held-out text."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
 
+from t5x_lite.data.store.layout import PAGE_DOCUMENTS
 from t5x_lite.data.store.reader import TokenStore
 
 _FEWEST_HELD_OUT = 256
@@ -27,11 +29,28 @@ class Selection:
     def tokens(self) -> int:
         return int((self.stops - self.starts).sum())
 
+    def documents(self) -> Iterator[np.ndarray]:
+        """In order, each one's tokens. A document that several ranges reach comes as so many pieces."""
+        page_starts = self.store.page_starts().astype(np.int64)
+        ranges = np.array([self.starts, self.stops, self.first_documents, self.last_documents])
+        for start, stop, first, last in ranges.T.tolist():
+            for page in range(first // PAGE_DOCUMENTS, last // PAGE_DOCUMENTS + 1):
+                ends = page_starts[page] + self.store.page_lengths(page).cumsum(dtype=np.int64)
+                before = page * PAGE_DOCUMENTS
+                for end in np.minimum(ends[max(first - before, 0) : last + 1 - before], stop).tolist():
+                    yield self.store.read(start, end - start).astype(np.int32)
+                    start = end
+
+
+def fewest_held_out(store: TokenStore, max_tokens: int) -> int:
+    return min(_FEWEST_HELD_OUT, max(store.tokens // 10, 1), max_tokens)
+
 
 def split(store: TokenStore, share: float, max_tokens: int) -> tuple[Selection, Selection]:
     """The training side and the held-out side, which depend on nothing but these arguments."""
-    wanted = min(max(int(share * store.tokens), min(_FEWEST_HELD_OUT, store.tokens // 10), 1), max_tokens)
-    held = _choose(store.candidates(), wanted, store.tokens) if share else store.candidates()[:0]
+    fewest = fewest_held_out(store, max_tokens)
+    wanted = max(min(int(share * store.tokens), max_tokens), fewest)
+    held = _choose(store.candidates(), wanted, fewest, store.tokens) if share else store.candidates()[:0]
     held = held[np.argsort(held["start"])]
     starts, documents = held["start"].astype(np.int64), held["document"].astype(np.int64)
     stops = starts + held["length"]
@@ -48,7 +67,7 @@ def split(store: TokenStore, share: float, max_tokens: int) -> tuple[Selection, 
     )
 
 
-def _choose(candidates: np.ndarray, wanted: int, total: int) -> np.ndarray:
+def _choose(candidates: np.ndarray, wanted: int, fewest: int, total: int) -> np.ndarray:
     """The first candidates that make up `wanted` tokens. Copies go together, and some text always stays."""
     if not len(candidates):
         return candidates
@@ -59,4 +78,7 @@ def _choose(candidates: np.ndarray, wanted: int, total: int) -> np.ndarray:
     taken = sizes <= max(wanted, sizes.min())
     so_far = np.cumsum(sizes * taken)
     taken &= (so_far - sizes < wanted) & (so_far < total)
+    if (held := sizes[taken].sum()) < fewest and not taken.all():
+        smallest = np.flatnonzero(~taken)[sizes[~taken].argmin()]
+        taken[smallest] = held + sizes[smallest] < total
     return candidates[taken[np.cumsum(opens_group) - 1]]

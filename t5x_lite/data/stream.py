@@ -18,7 +18,7 @@ class Stream:
     """An endless mixture of sources, each shuffled over its whole length and anew in each epoch."""
 
     def __init__(self, texts: Sequence[JoinedText], mixture: Mixture, spec: WindowSpec, key: str) -> None:
-        self._texts, self._mixture, self._key = texts, mixture, key
+        self._texts, self._mixture, self._spec, self._key = texts, mixture, spec, key
         self._length, self._stride = spec.length, _stride(spec)
 
     def __getitem__(self, index: int) -> Window:
@@ -26,10 +26,14 @@ class Stream:
             raise IndexError("A stream has no end to count from.")
         component, index = self._mixture.locate(index)
         text = self._texts[component]
-        windows = -(-text.size // self._stride)
+        windows = windows_per_epoch(text, self._spec)
         epoch, index = divmod(index, windows)
         order, shift = _epoch(self._key, component, epoch, windows, self._stride)
         return text.window(order[index] * self._stride + shift, self._length)
+
+
+def windows_per_epoch(text: JoinedText, spec: WindowSpec) -> int:
+    return -(-text.size // _stride(spec))
 
 
 @functools.lru_cache(maxsize=4096)

@@ -118,6 +118,29 @@ def test_a_copied_store_trains_without_the_text_or_the_cache(source, tmp_path, e
         open_with(original.tokenizer, (copy, copy))
 
 
+def test_a_copied_store_takes_special_tokens_but_no_words(source):
+    original = open_corpus(DataSettings(train=source), TRAINED)
+    data = DataSettings(train=str(original.stores["train"].folder))
+    grown = open_corpus(data, TokenizerSettings(add_tokens=("[MASK]", "<eos>"), sentinels=101))
+    assert (grown.tokenizer.vocabulary.size, first_windows(grown)) == (453, first_windows(original))
+    with pytest.raises(InputError, match=r"no new words in tokenizer\.add_tokens"):
+        open_corpus(data, TokenizerSettings(add_tokens=("[MASK]", "kinase")))
+
+
+def test_held_out_documents_come_whole_and_in_order(source, tmp_path, numbered_words):
+    documents = [list(range(5, 9005)) * 4, *distinct_documents([3] * 600)]
+    corpus = open_with(numbered_words, source, eval=write_documents(tmp_path / "books.jsonl", documents))
+    assert [tokens.tolist() for tokens in corpus.held_out_documents()] == documents
+
+
+def test_held_out_blocks_of_a_document_are_not_joined(tmp_path, numbered_words):
+    book = write_documents(tmp_path / "book.jsonl", distinct_documents([6400]))
+    corpus = open_with(numbered_words, book, held_out=0.25)
+    blocks = [tokens.tolist() for tokens in corpus.held_out_documents()]
+    assert [len(block) for block in blocks] == [100] * 16
+    assert [token for block in blocks for token in block] == sorted(words_in(corpus.held_out(SPEC)["train"]))
+
+
 def test_a_list_of_sources_is_read_as_one(tmp_path, numbered_words):
     documents = random_documents(60)
     halves = [write_documents(tmp_path / f"{i}.jsonl", documents[i : i + 30]) for i in (0, 30)]
@@ -134,7 +157,6 @@ def test_a_mixture_draws_each_source_at_its_share(two_sources, numbered_words, k
     windows = [corpus.stream(SPEC, seed=0)[i] for i in range(400)]
     assert Counter(window.source for window in windows)["small"] == small_rows
     assert all((max(window.tokens) < 2000) == (window.source == "small") for window in windows)
-    assert corpus.epochs(4000)["small"] == pytest.approx(small_rows / 100)
 
 
 def test_a_mixture_is_identified_by_its_shares_not_by_how_it_is_written(two_sources, numbered_words):
@@ -180,9 +202,9 @@ def test_each_segment_is_traced_to_its_file_and_line(tmp_path, numbered_words, s
 def test_only_a_source_that_is_repeated_often_is_warned_of(two_sources, numbered_words, caplog):
     corpus = open_with(numbered_words, two_sources, weights={"small": 1, "large": 1}, held_out=0)
     caplog.clear()
-    corpus.warn_of_repeats(8000)
+    corpus.warn_of_repeats({"small": 4, "large": 0.4})
     assert not caplog.text
-    corpus.warn_of_repeats(20_000)
+    corpus.warn_of_repeats({"small": 10, "large": 1.1})
     assert "repeats the source small 10.0 times" in caplog.text and "large" not in caplog.messages[0]
     assert len(caplog.messages) == 1
 

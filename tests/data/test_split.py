@@ -56,6 +56,18 @@ def test_a_tiny_corpus_has_both_sides(split_of, lengths):
     assert 0 < len(held) <= corpus.train_tokens
 
 
+def test_a_tiny_document_does_not_shrink_the_held_out_text(split_of):
+    title, *books = distinct_documents([2, 400, 500])
+    corpus, held = split_of([title, *books * 10])
+    assert set(held) == {*title, *books[0]} and corpus.train_tokens == 5000
+
+
+def test_too_little_held_out_text_is_warned_of_if_no_more_can_be_spared(split_of, caplog):
+    title, book = distinct_documents([2, 100])
+    assert split_of([title, *[book] * 50])[1] == title
+    assert "held-out text of train is only 2 tokens" in caplog.text
+
+
 def test_identical_documents_leave_nothing_to_hold_out(split_of, caplog):
     corpus, held = split_of(distinct_documents([10]) * 100)
     assert not held and corpus.train_tokens == 1000

@@ -1,9 +1,10 @@
 """Batches as a pure function of the config, the seed and the count of examples seen."""
 
-import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
+from fractions import Fraction
+from itertools import accumulate, pairwise
 from typing import Protocol
 
 import numpy as np
@@ -75,6 +76,19 @@ class TrainingBatches(Batches):
             np.average([spec.length - spec.overlap for spec in specs], weights=weights)
         )
 
+    def rows_per_epoch(self) -> dict[str, float]:
+        """By source, the rows that read as much as it holds. Each component adds its share of a pass."""
+        assert self._corpus is not None
+        counts = [self._corpus.windows_per_epoch(part.window(self._setup)) for part in self._components]
+        quotas = self._mixture.quotas
+
+        def rows(source: str) -> float:
+            # In fractions, since a rounding error could add a step to the run.
+            passes = sum(Fraction(quota, count[source]) for quota, count in zip(quotas, counts, strict=True))
+            return float(sum(quotas) / passes)
+
+        return {source: rows(source) for source in self._corpus.shares}
+
     def window(self, number: int) -> Window:
         component, index = self._mixture.locate(number)
         return self._streams[component][index]
@@ -115,14 +129,14 @@ class HeldOutBatches:
         self._terms = objective.terms()
         self.shapes = example_shapes(objective, self._setup)
         self._work: dict[str, list[tuple[Objective, Sequence[Window], int]]] = {}
-        components = objective.components()
-        total = sum(weight for weight, _ in components)
-        for weight, component in components:
+        weights, components = zip(*objective.components(), strict=True)
+        bounds = [0, *accumulate(weights)]
+        for component, (low, high) in zip(components, pairwise(bounds), strict=True):
             for source, windows in corpus.held_out(component.window(self._setup)).items():
-                count = math.ceil(min(len(windows), max_examples or len(windows)) * (weight / total))
-                self._work.setdefault(source, []).extend(
-                    (component, windows, index) for index in range(count)
-                )
+                count = min(len(windows), max_examples or len(windows))
+                first, stop = (int(count * (bound / bounds[-1])) for bound in (low, high))
+                own = range(count)[first : max(stop, first + 1)]  # no component goes unscored
+                self._work.setdefault(source, []).extend((component, windows, index) for index in own)
         self.examples = {source: len(work) for source, work in self._work.items() if work}
 
     def batches(self, source: str, batch_size: int, rows: Sequence[int] = ()) -> Iterator[HostBatch]:

@@ -30,12 +30,13 @@ def open_data(
     experiment: Experiment, *, tokenizer: Tokenizer | None = None, progress: Progress | None = None
 ) -> Corpus:
     """Without a `tokenizer`, it is the one that the config names, or else one trained on the data."""
-    tokenizer = tokenizer or named_tokenizer(experiment)
-    if tokenizer is not None:
-        setup_for(experiment, tokenizer.vocabulary)  # refuse it before the corpus is tokenized
-    sentinels = sentinels_for(experiment)
     return open_corpus(
-        experiment.data, experiment.tokenizer, sentinels=sentinels, given=tokenizer, progress=progress
+        experiment.data,
+        experiment.tokenizer,
+        sentinels=sentinels_for(experiment),
+        given=tokenizer or named_tokenizer(experiment),
+        check=lambda chosen: setup_for(experiment, chosen.vocabulary),
+        progress=progress,
     )
 
 
@@ -50,6 +51,7 @@ def open_held_out(experiment: Experiment, tokenizer: Tokenizer, progress: Progre
     """For scoring alone."""
     if experiment.data.eval is None:
         return open_data(experiment, tokenizer=tokenizer, progress=progress)
+    setup_for(experiment, tokenizer.vocabulary)  # refuse it before the text is tokenized
     data = read_for_scoring(experiment.data)
     inputs = Inputs(data, progress)
     for name, source in inputs.train.items():
@@ -59,13 +61,12 @@ def open_held_out(experiment: Experiment, tokenizer: Tokenizer, progress: Progre
 
 
 def fingerprints_of(corpus: Corpus, experiment: Experiment) -> dict[str, str]:
-    named = len(experiment.data.eval_sources)  # their stores come last
     stores = [store.fingerprint for store in corpus.stores.values()]
-    return {
-        "data": corpus.fingerprint,
-        "held_out": digest_of(stores[-named:]) if named else corpus.fingerprint,
-        "tokenizer": corpus.tokenizer.fingerprint,
-    }
+    if named := len(experiment.data.eval_sources):  # their stores come last
+        held_out = digest_of(stores[-named:])
+    else:  # a single source's training side tells its held-out side, and stored runs know it by that
+        held_out = corpus.held_out_fingerprint if len(stores) > 1 else corpus.fingerprint
+    return {"data": corpus.fingerprint, "held_out": held_out, "tokenizer": corpus.tokenizer.fingerprint}
 
 
 def run_tokenizer(run: RunDirectory, experiment: Experiment) -> Tokenizer:

@@ -28,6 +28,9 @@ _HARMLESS_UNKNOWN_SHARE = 0.01
 class RunData(ABC):
     def __init__(self, experiment: Experiment, tokenizer: Tokenizer) -> None:
         self._experiment, self.tokenizer = experiment, tokenizer
+        self.rows_before = (
+            0  # those that a fork's sources drew from other data, which are in no epoch of this
+        )
 
     def settled(self, origin: Progress) -> Experiment:
         """With the keys that follow the data filled in, such as the steps of so many epochs.
@@ -37,9 +40,8 @@ class RunData(ABC):
         train = self._experiment.train
         if train.epochs is None:
             return self._experiment
-        steps = origin.step + math.ceil(
-            (train.epochs * self.rows_per_epoch - origin.examples) / train.batch_size
-        )
+        rows_left = train.epochs * self.rows_per_epoch - (origin.examples - self.rows_before)
+        steps = origin.step + math.ceil(rows_left / train.batch_size)
         return replace(self._experiment, train=replace(train, steps=max(steps, 1)))
 
     @property
@@ -69,7 +71,7 @@ class RunData(ABC):
     @property
     @abstractmethod
     def rows_per_epoch(self) -> float:
-        """As many as all the sources fill."""
+        """As many as the sources fill that are trained on."""
 
     @abstractmethod
     def epochs(self, rows: int) -> dict[str, float]:
@@ -105,10 +107,11 @@ class TextData(RunData):
 
     @property
     def rows_per_epoch(self) -> float:
-        return self.corpus.train_tokens / self.batches.raw_tokens_per_example
+        return sum(rows for name, rows in self.batches.rows_per_epoch().items() if self.corpus.shares[name])
 
     def epochs(self, rows: int) -> dict[str, float]:
-        return self.corpus.epochs(rows * self.batches.raw_tokens_per_example)
+        shares = self.corpus.shares
+        return {name: rows * shares[name] / own for name, own in self.batches.rows_per_epoch().items()}
 
     def describe(self, epochs: str) -> str:
         return f"{self.corpus.train_tokens:,} tokens ({epochs}), {self.corpus.held_out_tokens:,} held out"
@@ -116,7 +119,7 @@ class TextData(RunData):
     def check(self, rows: int) -> None:
         tokens_per_row = self.batches.raw_tokens_per_example
         self.corpus.check_fills_a_batch(self._experiment.train.batch_size, tokens_per_row)
-        self.corpus.warn_of_repeats(rows * tokens_per_row)
+        self.corpus.warn_of_repeats(self.epochs(rows))
         self._warn_of_unknown_tokens()
 
     def evaluator(self, program: Program) -> TextEvaluator:

@@ -22,6 +22,8 @@ from t5x_lite.training.origins.stored_config import ORIGIN_KEYS, is_same_origin
 logger = logging.getLogger(__name__)
 
 _LENGTH_KEYS = {"train.steps", "train.tokens", "train.epochs"}
+# Beside a fork's fingerprints: the count of examples at which its data took the place of other data.
+_DATA_SINCE = "data_since"
 
 
 def follows_data(experiment: Experiment) -> bool:
@@ -90,6 +92,29 @@ def check_same_data(run: RunDirectory, fingerprints: dict[str, str]) -> None:
         logger.warning(
             "data.eval has changed, so the held-out losses to come do not compare with those before."
         )
+
+
+def rows_before_data(run: RunDirectory) -> int:
+    """How many of its examples were drawn from other data than it has, before a fork."""
+    return int(run.read_record().fingerprints.get(_DATA_SINCE, 0))
+
+
+def with_rows_before(fingerprints: dict[str, str], rows: int) -> dict[str, str]:
+    return fingerprints | ({_DATA_SINCE: str(rows)} if rows else {})
+
+
+def compare_fork_data(source: RunDirectory, fingerprints: dict[str, str], progress: Progress) -> int:
+    """Logs what differs, and gives the fork's `rows_before_data`."""
+    stored = source.read_record().fingerprints
+    if stored.get("held_out") not in (None, fingerprints["held_out"]):
+        logger.info(f"The fork's held-out text is not that of {source.path}, so their losses do not compare.")
+    if stored["data"] == fingerprints["data"]:
+        return rows_before_data(source)
+    logger.info(
+        f"The fork's training data is not that of {source.path}, so train.epochs counts from step "
+        f"{progress.step:,}."
+    )
+    return progress.examples
 
 
 def check_fork(source: RunDirectory, experiment: Experiment, progress: Progress) -> None:

@@ -24,8 +24,11 @@ from t5x_lite.training.origins.continuity import (
     check_fork_length,
     check_resume,
     check_same_data,
+    compare_fork_data,
     follows_data,
+    rows_before_data,
     warn_of_another_architecture,
+    with_rows_before,
 )
 from t5x_lite.training.origins.stored_config import ORIGIN_KEYS, stored_config
 from t5x_lite.training.program import Program
@@ -68,6 +71,7 @@ class Start:
         experiment, tokenizer, suggested = self._experiment, None, None
         if self._source:
             tokenizer = run_tokenizer(self._source, experiment)
+            suggested = self._source.read_record().config["objective"]
         elif self._model:
             tokenizer, suggested = (
                 model_tokenizer(self._model, experiment),
@@ -80,9 +84,11 @@ class Start:
         )
         if self._source and self.resumes:
             check_same_data(self._source, data.fingerprints)
+            data.rows_before = rows_before_data(self._source)
             if follows_data(experiment):
                 check_resume(self._source, data.settled(self.origin), self.progress, is_settled=True)
         elif self._source:
+            data.rows_before = compare_fork_data(self._source, data.fingerprints, self.progress)
             check_fork_length(data.settled(self.origin), self.progress)
         return data
 
@@ -113,7 +119,7 @@ class Start:
             config["tokenizer"]["path"] = earlier.config["tokenizer"]["path"]
         elif self._source:
             config["fork_from"] = f"{self._source.path.absolute()}@{self.progress.step}"
-        record = Record(config, data.fingerprints, asdict(self.origin))
+        record = Record(config, with_rows_before(data.fingerprints, data.rows_before), asdict(self.origin))
         has_trained = not self.resumes and (run.spikes_file.exists() or read_rows(run.metrics_file))
         if has_trained and run.read_record() != record:
             logger.warning(

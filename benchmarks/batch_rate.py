@@ -18,8 +18,8 @@ from collections.abc import Iterator
 from t5x_lite.training.configure import load_config
 from t5x_lite.training.feed.batches import TrainingBatches
 from t5x_lite.training.feed.corpus import open_data
+from t5x_lite.training.feed.needs import setup_for
 from t5x_lite.training.feed.prefetch import prefetched
-from t5x_lite.training.program import setup_for
 
 PRESETS = {"span_corruption": "t5:tiny", "mlm": "bert:tiny"}
 BATCH = 128

@@ -31,8 +31,8 @@ from t5x_lite.training.configure import load_config
 from t5x_lite.training.experiment import Experiment
 from t5x_lite.training.feed.batches import TrainingBatches
 from t5x_lite.training.feed.corpus import open_data
+from t5x_lite.training.feed.needs import setup_for
 from t5x_lite.training.feed.prefetch import prefetched
-from t5x_lite.training.program import setup_for
 from t5x_lite.training.train import train
 from tests.data.corpora import write_vocabulary
 from tests.emulator import BUCKET, environment

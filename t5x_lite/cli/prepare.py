@@ -40,7 +40,7 @@ def run(arguments: argparse.Namespace) -> None:
     from t5x_lite.data.corpus import Corpus
     from t5x_lite.data.inputs import Inputs
     from t5x_lite.training.feed.corpus import sentinels_for
-    from t5x_lite.training.program import setup_for
+    from t5x_lite.training.feed.needs import setup_for
 
     with Display() as display:
         inputs = Inputs(experiment.data, display.preparing)

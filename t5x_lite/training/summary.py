@@ -16,7 +16,7 @@ logger = logging.getLogger(__name__)
 
 def announce(program: Program, data: RunData, start: Progress) -> None:
     optimizer, last_step = program.experiment.optimizer, program.last_step
-    rows = start.examples + (last_step - start.step) * program.experiment.train.batch_size
+    rows = start.examples - data.rows_before + (last_step - start.step) * program.experiment.train.batch_size
     for line in _summary(program, data, start, rows):
         logger.info(line)
     data.check(rows)

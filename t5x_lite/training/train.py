@@ -161,7 +161,7 @@ class _Trainer:
                 saver,
                 trackers,
                 self._best,
-                self._data.rows_per_epoch,
+                self._data.ends_epoch,
             )
             self._listener.started(progress.step, self.program.last_step)
             loop.run(step, self._data.batches, self._stopper, profiler)

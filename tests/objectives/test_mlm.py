@@ -10,7 +10,7 @@ from t5x_lite.objectives.mlm import MaskedLM
 from t5x_lite.training.configure import load_config
 from t5x_lite.training.feed.batches import HeldOutBatches, TrainingBatches
 from t5x_lite.training.feed.corpus import open_data
-from t5x_lite.training.program import setup_for
+from t5x_lite.training.feed.needs import setup_for
 from tests.data.tokenizers.samples import prose, trained
 from tests.objectives.texts import (
     BOS,

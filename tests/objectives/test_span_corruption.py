@@ -12,7 +12,7 @@ from t5x_lite.objectives.spans import random_parts
 from t5x_lite.objectives.ul2 import UL2
 from t5x_lite.training.configure import load_config
 from t5x_lite.training.feed.corpus import sentinels_for
-from t5x_lite.training.program import setup_for
+from t5x_lite.training.feed.needs import setup_for
 from tests.objectives.texts import EOS, PAD, VOCABULARY, examples, setup_of, source_of, targets_of
 
 T5 = SpanCorruption()

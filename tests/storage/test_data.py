@@ -164,7 +164,7 @@ def test_a_tokenizer_that_was_replaced_is_fetched_again(bucket, tmp_path):
 def test_the_reads_of_a_batch_go_out_together(bucket, emulator, text_file):
     from t5x_lite.training.feed.batches import TrainingBatches
     from t5x_lite.training.feed.corpus import open_data
-    from t5x_lite.training.program import setup_for
+    from t5x_lite.training.feed.needs import setup_for
     from tests.runs import small
 
     def batches_from(source):

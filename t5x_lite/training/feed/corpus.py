@@ -16,7 +16,7 @@ from t5x_lite.data.tokenizers.loading import extend_tokenizer, load_tokenizer
 from t5x_lite.errors import InputError
 from t5x_lite.hub.pretrained import Pretrained
 from t5x_lite.training.experiment import Experiment
-from t5x_lite.training.program import setup_for
+from t5x_lite.training.feed.needs import setup_for
 
 logger = logging.getLogger(__name__)
 

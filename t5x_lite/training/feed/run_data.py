@@ -16,7 +16,8 @@ from t5x_lite.storage.threads import concurrently
 from t5x_lite.training.experiment import Experiment
 from t5x_lite.training.feed.batches import Batches, TrainingBatches
 from t5x_lite.training.feed.corpus import fingerprints_of
-from t5x_lite.training.program import Program, setup_for
+from t5x_lite.training.feed.needs import setup_for
+from t5x_lite.training.program import Program
 from t5x_lite.training.scoring.evaluation import Evaluator, TextEvaluator
 
 logger = logging.getLogger(__name__)
@@ -28,9 +29,7 @@ _HARMLESS_UNKNOWN_SHARE = 0.01
 class RunData(ABC):
     def __init__(self, experiment: Experiment, tokenizer: Tokenizer) -> None:
         self._experiment, self.tokenizer = experiment, tokenizer
-        self.rows_before = (
-            0  # those that a fork's sources drew from other data, which are in no epoch of this
-        )
+        self.rows_before = 0  # drawn from other data before a fork, and so in no epoch of this
 
     def settled(self, origin: Progress) -> Experiment:
         """With the keys that follow the data filled in, such as the steps of so many epochs.
@@ -43,6 +42,14 @@ class RunData(ABC):
         rows_left = train.epochs * self.rows_per_epoch - (origin.examples - self.rows_before)
         steps = origin.step + math.ceil(rows_left / train.batch_size)
         return replace(self._experiment, train=replace(train, steps=max(steps, 1)))
+
+    def ends_epoch(self, examples: int) -> bool:
+        """Whether the step that brought a run by epochs to this count finished one."""
+        train = self._experiment.train
+        return (
+            train.epochs is not None
+            and (examples - self.rows_before) % self.rows_per_epoch < train.batch_size
+        )
 
     @property
     def objective(self) -> Objective:
@@ -105,7 +112,7 @@ class TextData(RunData):
     def batches(self) -> TrainingBatches:
         return TrainingBatches(self._experiment.objective, self.setup, self._experiment.seed, self.corpus)
 
-    @property
+    @cached_property
     def rows_per_epoch(self) -> float:
         return sum(rows for name, rows in self.batches.rows_per_epoch().items() if self.corpus.shares[name])
 

@@ -2,7 +2,7 @@
 
 import contextlib
 import time
-from collections.abc import Generator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass, replace
 
 import jax
@@ -40,7 +40,7 @@ class Loop:
     saver: Saver
     trackers: Trackers | None  # the first host alone has them
     best: BestTracker
-    rows_per_epoch: float
+    ends_epoch: Callable[[int], bool]  # given the count of examples after a step
 
     def __post_init__(self) -> None:
         self.progress = replace(self.progress, rollbacks=len(self.skips))
@@ -103,9 +103,8 @@ class Loop:
             self._save_if_moved()
 
     def _is_evaluation_due(self) -> bool:
-        experiment, step, rows = self.program.experiment, self.progress.step, self.progress.examples
-        every, size = experiment.eval.every, experiment.train.batch_size
-        ends_epoch = experiment.train.epochs is not None and rows % self.rows_per_epoch < size
+        step, every = self.progress.step, self.program.experiment.eval.every
+        ends_epoch = self.ends_epoch(self.progress.examples)
         return ends_epoch or step == self.program.last_step or (every is not None and step % every == 0)
 
     def _agree_to_stop(self, stopper: Stopper) -> bool:

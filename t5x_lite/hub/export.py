@@ -27,6 +27,7 @@ from t5x_lite.hub.links import EMBEDDING, HEAD, links
 from t5x_lite.hub.matching import Match, match
 from t5x_lite.hub.model_card import model_card
 from t5x_lite.hub.pretrained import Pretrained
+from t5x_lite.hub.prompt_form import CONFIG_KEY, prompt_forms, prompt_keys
 from t5x_lite.hub.weight_files import write_weights
 from t5x_lite.models.generator import generator_settings
 from t5x_lite.models.settings import ModelSettings
@@ -70,10 +71,16 @@ def export(
         )
     if main.match.caveat:
         logger.warning(main.match.caveat)
+    prompt, forms = prompt_keys(model), []
+    if prompt is not None:
+        objectives |= {"text_to_text"}  # also if a teacher's objective wraps it, or it was exported before
+        forms = prompt_forms(prompt, main.settings.layout, tokenizer)
+        if forms != ['"{source}"']:
+            logger.warning(f"In Transformers, write each prompt as in training: {' or '.join(forms)}.")
     with filled_whole(out) as draft:
         for subfolder, network in networks.items():
             (folder := draft / subfolder).mkdir(exist_ok=True)
-            _write_configs(folder, network.match, dtype)
+            _write_configs(folder, network.match, dtype, prompt)
             _write_weights(folder, model, network, dtype, shard_bytes)
             export_tokenizer(
                 tokenizer,
@@ -82,7 +89,7 @@ def export(
                 max_length=network.match.settings.max_positions or model.config["data"]["length"],
                 token_types=network.settings.token_types > 1,
             )
-        card = model_card(model, main.match, name=out.resolve().name)
+        card = model_card(model, main.match, name=out.resolve().name, prompts=forms)
         (draft / "README.md").write_text(card, encoding="utf-8", errors="backslashreplace")
     return {"out": str(out), "class": main.match.class_name, "dtype": dtype}
 
@@ -149,9 +156,11 @@ def _wrap(network: _Network, objectives: set[str], tokenizer: Tokenizer) -> Wrap
     return "bos_eos" if opens and bos is not None else "eos"
 
 
-def _write_configs(folder: Path, found: Match, dtype: str) -> None:
+def _write_configs(folder: Path, found: Match, dtype: str, prompt: Json | None) -> None:
     # Transformers renamed the key in 4.56.
     configs = {"config.json": found.config | {"dtype": dtype, "torch_dtype": dtype}}
+    if prompt is not None:
+        configs["config.json"][CONFIG_KEY] = prompt
     if found.settings.layout != "encoder" and found.head is None:
         ids = {name: value for name, value in found.config.items() if name.endswith("_token_id")}
         if ids["bos_token_id"] is None:  # then the end of one document opened the next

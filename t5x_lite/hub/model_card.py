@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Sequence
 from pathlib import Path
 
 from t5x_lite import __version__
@@ -24,7 +25,7 @@ _TASKS = {  # by the end of the class's name: the Auto class that loads it, and 
 }
 
 
-def model_card(model: Pretrained, found: Match, *, name: str) -> str:
+def model_card(model: Pretrained, found: Match, *, name: str, prompts: Sequence[str] = ()) -> str:
     auto_class, task = next(entry for ending, entry in _TASKS.items() if found.class_name.endswith(ending))
     lines = [
         "---",
@@ -40,6 +41,7 @@ def model_card(model: Pretrained, found: Match, *, name: str) -> str:
         *(f"- **{label}:** {_as_text(fact)}" for label, fact in _facts(model, found).items()),
         "",
         *([found.caveat, ""] if found.caveat else []),
+        *(_prompt_lines(prompts) if prompts else []),
         "```python",
         f"from transformers import {auto_class}, AutoTokenizer",
         "",
@@ -49,6 +51,12 @@ def model_card(model: Pretrained, found: Match, *, name: str) -> str:
         "```",
     ]
     return "\n".join(lines) + "\n"
+
+
+def _prompt_lines(prompts: Sequence[str]) -> list[str]:
+    """Indented, since a template's own backticks could close a fence."""
+    opening = "Write each prompt exactly as in training, with your text in the place of the braces:"
+    return [opening, "", *(f"    {prompt}" for prompt in prompts), ""]
 
 
 def _facts(model: Pretrained, found: Match) -> dict[str, str]:

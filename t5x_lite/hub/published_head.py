@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 from t5x_lite.errors import InputError
 from t5x_lite.hub.families.base import Family, Json, warn_once
-from t5x_lite.hub.families.tasks import TaskClass, TaskHead, task_of
+from t5x_lite.hub.families.tasks import TaskClass, TaskHead, task_of, traits_in
 from t5x_lite.hub.tensor_files import Tensor
 from t5x_lite.models.settings import ModelSettings
 
@@ -20,13 +20,13 @@ def read_head(
         warn_once(f"{reference} opens without its head: {obstacle}.")
         return None
     if task == "extractive_qa":
-        return TaskHead(task)
+        return TaskHead(task, traits=traits_in(config, task))
     place = family.tasks[task]
     labels = _labels(reference, config, tensors[f"{place.output}.weight"].shape[0])
     if task == "tag":
         return TaskHead(task, labels)
     activation = (place.activation or settings.activation) if _has_transform(place, config) else "none"
-    return TaskHead(task, labels if len(labels) > 1 else (), activation)
+    return TaskHead(task, labels if len(labels) > 1 else (), activation, traits_in(config, task))
 
 
 def _has_transform(place: TaskClass, config: Json) -> bool:

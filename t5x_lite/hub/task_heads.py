@@ -1,16 +1,19 @@
-"""The head that a fine-tuning run starts with."""
+"""Whether a MODEL's head serves a task: to start a run with, or to be scored."""
 
 import logging
-from collections.abc import Collection, Container, Mapping
+import shlex
+from collections.abc import Collection, Container, Mapping, Sequence
 from typing import Any
 
 import jax
 
+from t5x_lite.data.labelled.labels import folded
+from t5x_lite.errors import InputError
 from t5x_lite.hub.families.tasks import OUTPUTS, TaskHead
 from t5x_lite.hub.matching import families_with
 from t5x_lite.hub.pretrained import Pretrained
 from t5x_lite.models.settings import ModelSettings
-from t5x_lite.models.weights import Arrays
+from t5x_lite.models.weights import Arrays, Networks
 from t5x_lite.wording import listed
 
 logger = logging.getLogger(__name__)
@@ -36,6 +39,43 @@ def without_other_head(source: Pretrained, objective: Mapping[str, Any]) -> Pret
     logger.warning(f"{source.reference} has a head for {_purpose(held)}. This run starts a new head.")
     network = OUTPUTS[held.task].partition(".")[0]
     return _Without(source, {name for name in source.shapes if name.startswith(f"{network}.")})
+
+
+def require_own_head(model: Pretrained, objective: Mapping[str, Any], networks: Networks) -> None:
+    """What a head at random says, or one that is read otherwise than it was trained, would pass for the model's."""
+    shapes = model.shapes
+    needed = {
+        name: weight.shape for name, weight in networks.weights.items() if not name.startswith("model.")
+    }
+    advice = f"with `t5x-lite train` and --config.init_from={shlex.quote(model.reference)}"
+    for name in sorted(needed.keys() - shapes.keys()):
+        raise InputError(
+            f"{model.reference} has no head for this task: it lacks {name}. Fine-tune it first, {advice}"
+        )
+    held, wanted = TaskHead.of(model.config["objective"], shapes), TaskHead.of(objective, needed)
+    if held and wanted:
+        has = f"{model.reference} has a head for {_purpose(held)}"
+        if len(held.labels) != len(wanted.labels):
+            raise InputError(f"{has}, not for {_purpose(wanted)}. For that, fine-tune it, {advice}")
+        if moved := _moved(held.labels, wanted.labels):
+            raise InputError(
+                f"{has}, in that order. objective.labels may rename them, but it moves {listed(moved)}."
+            )
+        if held.activation and wanted.activation not in (None, held.activation):
+            raise InputError(f"{has}, which needs objective.head_activation={held.activation}.")
+    for name, shape in needed.items():
+        if shape != shapes[name]:
+            raise InputError(
+                f"{name} has shape {shapes[name]} in {model.reference}, and this config needs {shape}. "
+                f"Fine-tune it first, {advice}"
+            )
+
+
+def _moved(held: Sequence[str], wanted: Sequence[str]) -> list[str]:
+    old, new = ([folded(label) for label in labels] for labels in (held, wanted))
+    if all(map(str.isdecimal, old)) and set(old) != set(new):  # 0 to 4 may be renamed 1 to 5
+        return []
+    return [label for label, was, now in zip(wanted, old, new, strict=True) if now != was and now in old]
 
 
 def _purpose(head: TaskHead) -> str:

@@ -9,6 +9,7 @@ from t5x_lite.data.downloads import fetch
 from t5x_lite.data.vocabulary import Vocabulary
 from t5x_lite.hub.hub_model import HubModel
 from t5x_lite.hub.pretrained import Pretrained
+from t5x_lite.hub.prompt_form import prompt_keys
 from t5x_lite.hub.run_model import RunModel
 from t5x_lite.hub.tensor_files import read_json
 from t5x_lite.storage.manifests import check_format
@@ -40,12 +41,13 @@ HABITS_FILE, HABITS_FORMAT = "generation.json", 1  # in the compressed copy of a
 
 
 def habits(model: Pretrained, vocabulary: Vocabulary) -> dict[str, Any]:
-    """The search's `options` and a decoder's `opening`. Empty for a model that was trained here."""
+    """The search's `options`, a decoder's `opening` and a task's `prompt`. Empty for a run of ours."""
     layout = model.config["model"]["layout"]
     if isinstance(model, HubModel) and layout != "encoder":
         found = {"options": _options(model.reference, has_encoder=layout != "decoder")}
         opening = {"opening": _opening(model.reference, vocabulary)} if layout == "decoder" else {}
-        return {**found, **opening}
+        prompt = {} if (keys := prompt_keys(model)) is None else {"prompt": keys}
+        return {**found, **opening, **prompt}
     if not isinstance(model, RunModel) or not (file := fetch(str(model.run.path), HABITS_FILE)):
         return {}
     stored = read_json(file)

@@ -58,7 +58,10 @@ def load_config(
         ]
     elif init_from:
         origin = under_way or open_model(init_from)
-        layers = [suggested_by(origin, asked), *_with_architecture(layers, origin)]
+        layers = [
+            suggested_by(origin, asked, is_under_way=bool(under_way)),
+            *_with_architecture(layers, origin),
+        ]
     experiment = _build(with_teacher(layers, asked, source), asked)
     try_own_objective(experiment)
     # An open axis is checked again once the devices are known.

@@ -3,13 +3,14 @@
 import functools
 import itertools
 import logging
-import shlex
 from dataclasses import replace
 
 from t5x_lite.checkpoints.checkpoint import Progress
+from t5x_lite.config.validate import to_tree
 from t5x_lite.errors import InputError
 from t5x_lite.hub.pretrained import Pretrained
 from t5x_lite.hub.run_model import RunModel
+from t5x_lite.hub.task_heads import require_own_head
 from t5x_lite.inference.perplexity import strided_perplexity
 from t5x_lite.models.weights import Arrays
 from t5x_lite.training.agreement import open_together, require_same_config
@@ -60,20 +61,10 @@ def load_evaluator(model: Pretrained, experiment: Experiment, listener: Listener
     if not evaluator.examples:
         raise InputError("No text is held out. Name some with --config.data.eval=PATH.")
     if experiment.task:
-        _require_head(model, program)
+        require_own_head(model, to_tree(experiment)["objective"], program.networks)
     if isinstance(model, RunModel):
         _warn_of_other_text(model, experiment, data)
     return evaluator, pretrained_weights(model, program)
-
-
-def _require_head(model: Pretrained, program: Program) -> None:
-    """The score of a head at random would pass for the model's."""
-    for name in sorted(program.networks.weights.keys() - model.shapes.keys()):
-        if not name.startswith("model."):
-            raise InputError(
-                f"{model.reference} has no head for this task: it lacks {name}. Fine-tune it first, with "
-                f"`t5x-lite train` and --config.init_from={shlex.quote(model.reference)}"
-            )
 
 
 def _warn_of_other_text(model: RunModel, experiment: Experiment, data: RunData) -> None:

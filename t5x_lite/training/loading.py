@@ -9,9 +9,11 @@ from typing import Any
 import jax
 
 from t5x_lite.checkpoints.checkpoint import Progress
+from t5x_lite.config.validate import build, to_tree
 from t5x_lite.hub.opening import open_model
 from t5x_lite.hub.pretrained import Pretrained
 from t5x_lite.hub.run_model import RunModel
+from t5x_lite.hub.task_heads import require_own_head
 from t5x_lite.hub.warm_start import load_weights
 from t5x_lite.inference.framing import Framing
 from t5x_lite.inference.loaded import LoadedModel
@@ -20,6 +22,7 @@ from t5x_lite.models.settings import ModelSettings
 from t5x_lite.models.transformer import Transformer
 from t5x_lite.models.weights import Networks
 from t5x_lite.objectives.base import Objective, Setup
+from t5x_lite.objectives.tasks.text_to_text import TextToText
 from t5x_lite.parallel.mesh import MeshSettings, all_devices, divisors
 from t5x_lite.training.agreement import require_same_config
 from t5x_lite.training.compiler import use_compile_cache
@@ -46,6 +49,8 @@ def load_for_inference(
     tokenizer = model_tokenizer(source, experiment)
     mesh = _mesh_settings(source, experiment).build()
     program = Program(experiment, tokenizer.vocabulary, mesh, experiment.last_step(Progress()))
+    if experiment.task:
+        require_own_head(source, to_tree(experiment)["objective"], program.networks)
     networks = _runnable(source, program)
     weights = (
         pretrained_weights(source, program)
@@ -106,6 +111,10 @@ def _runnable(source: Pretrained, program: Program) -> Networks:
 
 
 def _framing(published: Mapping[str, Any], program: Program) -> Framing:
+    objective = program.experiment.objective
+    if "prompt" in published:  # a template that the user gives goes over the export's
+        task = objective if isinstance(objective, TextToText) else build(TextToText, published["prompt"])
+        return task.framing(program.setup)
     if "opening" in published:
         return Framing(opening=tuple(published["opening"]))
-    return framing_of(program.experiment.objective, program.setup)
+    return framing_of(objective, program.setup)

@@ -1,5 +1,6 @@
 """Fine-tuned models go out and come in with their heads and labels."""
 
+import contextlib
 import json
 import logging
 from dataclasses import replace
@@ -13,9 +14,10 @@ from t5x_lite.hub.export import export
 from t5x_lite.hub.families import FAMILIES
 from t5x_lite.hub.matching import ONLY_WITH
 from t5x_lite.hub.opening import open_model
-from t5x_lite.hub.task_heads import usual_activation, without_other_head
+from t5x_lite.hub.task_heads import require_own_head, usual_activation, without_other_head
 from t5x_lite.inference.jobs.label import Label
 from t5x_lite.models.settings import ModelSettings
+from t5x_lite.models.weights import Networks
 from t5x_lite.training.loading import load_for_inference
 from tests.hub.folders import ANSWER, TAG, arrays_of, assert_same_arrays, classify, edit_config, experiment_of
 from tests.hub.parity import load_whole
@@ -28,9 +30,9 @@ from tests.hub.test_transformers import BART, BERT, GPT, T5, save_random
         ("bert", classify("tanh"), "BertForSequenceClassification"),
         ("distilbert", classify("relu", labels=None), "DistilBertForSequenceClassification"),
         ("t5", classify("tanh"), "T5ForSequenceClassification"),
-        ("gpt2", classify("none"), "GPT2ForSequenceClassification"),
+        ("gpt2", (*classify("none"), ("text_pairs", False)), "GPT2ForSequenceClassification"),
         ("albert", TAG, "AlbertForTokenClassification"),
-        ("llama", ANSWER, "LlamaForQuestionAnswering"),
+        ("llama", (*ANSWER, ("unanswerable", True)), "LlamaForQuestionAnswering"),
     ],
 )
 def test_a_head_comes_back_with_its_task_and_labels(family, task, class_name, exported, caplog):
@@ -101,6 +103,25 @@ def test_a_run_with_another_head_starts_a_new_one_and_says_so(task, is_kept, ran
     assert left.keys() == {name for name in source.shapes if is_kept or name.startswith("model.")}
     said = "distilbert:tiny has a head for the labels no, maybe, <b>yes</b>. This run starts a new head."
     assert caplog.messages == ([] if is_kept else [said])
+
+
+@pytest.mark.parametrize(
+    ("held", "asked", "problem"),
+    [
+        (classify("relu"), classify("relu", ("nein", "maybe", "ja")), None),
+        (classify("relu", ("0", "1")), classify("relu", ("1", "2")), None),
+        (classify("relu", ("0", "1")), classify("relu", ("1", "0")), "moves 1, 0"),
+        (classify("relu"), classify("relu", ("ja", "maybe", "no")), "moves no"),
+        (classify("relu"), classify("relu", None), "not for regression"),
+        (classify("relu"), classify("gelu"), "needs objective.head_activation=relu"),
+        (TAG, (("name", "tag"), ("labels", ("O", "I-X"))), "not for the tags O, I-X"),
+    ],
+)
+def test_a_head_is_used_only_as_it_was_trained(held, asked, problem, random_model):
+    source, experiment = random_model("distilbert:tiny", task=held), experiment_of("distilbert:tiny", asked)
+    networks = Networks(experiment.objective.networks(experiment.fitted_to(400).model))
+    with pytest.raises(InputError, match=problem) if problem else contextlib.nullcontext():
+        require_own_head(source, dict(asked), networks)
 
 
 def test_unnamed_labels_are_numbered_and_wrong_names_refused(exported):

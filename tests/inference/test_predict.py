@@ -10,6 +10,8 @@ import pytest
 
 from t5x_lite import InputError, load_model
 from t5x_lite.cli.main import main
+from t5x_lite.inference.jobs.answer import Answer
+from t5x_lite.inference.jobs.base import Options
 from tests.hub.folders import ANSWER, TAG, classify, read_tensors, write_tensors
 from tests.inference.heads import ONE_DEVICE, TEXTS, folder_of  # noqa: F401
 from tests.labelled import write_questions
@@ -63,6 +65,26 @@ def test_either_spelling_of_a_mask_is_filled(models):
     assert one["masks"] == other["masks"] and [len(mask) for mask in one["masks"]] == [3, 3]
     first, second = (mask[0]["token"] for mask in one["masks"])
     assert one["filled"] == f"happy{first} gloomy{second}"
+
+
+def test_a_pair_for_a_model_of_single_texts_is_warned_of_once(models, caplog, monkeypatch):
+    models["label"].predict([TEXTS[0]], batch_size=1)
+    monkeypatch.setitem(models["label"]._jobs[None]._job.objective, "text_pairs", False)
+    models["label"].predict([TEXTS[0]], batch_size=1)
+    assert not caplog.messages
+    models["label"].predict([("ba", "de")] * 2, batch_size=1)
+    assert caplog.text.count("is a pair, but the model is trained on single texts") == 1
+
+
+@pytest.mark.parametrize(
+    ("unanswerable", "answer", "warnings"), [(None, "ba", 1), (False, "ba", 0), (True, "", 0)]
+)
+def test_an_empty_answer_that_wins_is_given_or_told_of(models, caplog, unanswerable, answer, warnings):
+    job = Answer(models["answer"]._loaded[0], {"answer_length": 30, "unanswerable": unanswerable})
+    job.outputs = lambda rows, _: [np.eye(len(row.ids))[:, [0, 0]] for row in rows]  # both ends at [CLS]
+    results = job([("how", "ba")] * 2, Options())
+    assert [bool(result["answer"]) for result in results] == [bool(answer)] * 2
+    assert caplog.text.count("objective.unanswerable=True") == warnings
 
 
 def test_spans_index_the_whole_of_a_long_text(models):

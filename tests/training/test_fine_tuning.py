@@ -2,15 +2,18 @@
 
 import json
 import shutil
+from types import SimpleNamespace
 
 import pytest
 
-from t5x_lite import train
+from t5x_lite import load_config, train
 from t5x_lite.checkpoints.metrics_log import read_rows
 from t5x_lite.checkpoints.run_directory import RunDirectory
 from t5x_lite.cli.main import main
 from t5x_lite.errors import InputError
 from t5x_lite.hub.opening import open_model
+from t5x_lite.training.origins.start import Start
+from t5x_lite.training.running.trackers import Silence
 from tests.labelled import small_task, task_keys, write_classes, write_pairs
 from tests.runs import assert_same_run
 
@@ -85,6 +88,35 @@ def test_a_model_without_the_head_is_not_scored(finished_run, files, capsys):
     flags = ["--config=finetune/classify", f"--config.data.eval={files['dev']}", "--config.data.length=32"]
     assert main(["evaluate", str(finished_run), *flags]) == 2
     assert "has no head for this task" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("command", ["evaluate", "predict"])
+@pytest.mark.parametrize(
+    ("key", "message"),
+    [
+        ("labels=glad,sad,calm", "has a head for the labels glad, sad, not for the labels glad, sad, calm"),
+        ("labels=Sad,Glad", "may rename them, but it moves Sad, Glad"),
+    ],
+)
+def test_a_head_is_not_read_with_other_labels(stalled, capsys, command, key, message):
+    text = ["--text=ba"] * (command == "predict")
+    assert main([command, str(stalled[0].path), *text, f"--config.objective.{key}"]) == 2
+    assert message in capsys.readouterr().err
+
+
+def test_a_resume_keeps_the_labels_that_the_run_took_from_its_model(stalled, tmp_path):
+    numbered = tmp_path / "numbered.tsv"
+    numbered.write_text("text\tlabel\n" + "".join(f"ba {n}\t{n % 2}\n" for n in range(40)))
+    keys = task_keys(numbered, init_from=str(stalled[0].path))
+    experiment, run = load_config("finetune/classify", overrides=keys), RunDirectory(tmp_path / "run")
+    start = Start(experiment, run)
+    data = start.open_data(Silence())
+    assert experiment.task.labels is None and data.task.labels == ("glad", "sad")
+    shutil.copytree(stalled[0].path, run.path)  # for its checkpoints, which are not opened
+    start.write_record(run, SimpleNamespace(experiment=data.settled(start.origin).fitted_to(400)), data)
+    for again in (experiment, load_config("finetune/classify", overrides=keys, workdir=run.path)):
+        resumed = Start(again, run)
+        assert resumed.resumes and resumed.open_data(Silence()).task.labels == ("glad", "sad")
 
 
 def test_prepare_inspect_and_plan_take_a_task(stalled, files, capsys):

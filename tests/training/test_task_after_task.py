@@ -28,6 +28,12 @@ SUMMARIES = {"name": "text_to_text", "template": "summarize: ", "metrics": ["rou
         ),
         ({"name": "extractive_qa", "unanswerable": True}, {}, {"name": "extractive_qa"}),
         ({"name": "classify", "regression": True}, {}, {"name": "classify"}),
+        ({"name": "classify", "labels": ["a", "b"], "text_pairs": True}, {}, {"name": "classify"}),
+        (
+            {"name": "distillation", "task": {"name": "tag", "labels": ["a", "b"]}},
+            {},
+            {"name": "distillation", "task": {"name": "tag"}},
+        ),
     ],
 )
 def test_a_named_task_inherits_nothing_that_describes_the_old_data(earlier, asked, inherited):

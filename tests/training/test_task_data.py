@@ -8,7 +8,7 @@ import pytest
 from t5x_lite.checkpoints.checkpoint import Progress
 from t5x_lite.data.tokenizers.frames import frame_for
 from t5x_lite.errors import InputError
-from t5x_lite.training.feed.opening import open_for_training
+from t5x_lite.training.feed.opening import open_for_scoring, open_for_training
 from tests.labelled import sentences, small_task, write_classes, write_lines, write_pairs
 
 
@@ -101,9 +101,83 @@ def test_a_models_labels_stay_only_if_the_data_has_the_same(opened, tmp_path, su
     file = write_lines(
         tmp_path / "a.jsonl", [{"text": f"text {n}", "label": cells[n % 2]} for n in range(20)]
     )
-    head = {"labels": suggested}
-    keys = {f"objective__{name}": value for name, value in head.items()}
-    assert opened(file, suggested=head, **keys).task.labels == expected
+    assert opened(file, suggested={"labels": suggested}).task.labels == expected
+    assert opened(file, suggested={"task": {"labels": suggested}}).task.labels == expected
+
+
+def numbered(folder, *cells):
+    return write_lines(
+        folder / "n.jsonl", [{"text": f"text {n}", "label": cell} for n, cell in enumerate(cells * 9)]
+    )
+
+
+def test_typed_labels_hold_though_the_model_has_the_same(opened, tmp_path):
+    labels = ["bad", "fair", "good"]
+    data = opened(numbered(tmp_path, 0, 2), suggested={"labels": labels}, objective__labels=labels)
+    assert data.task.labels == tuple(labels)
+
+
+@pytest.mark.parametrize(
+    ("cells", "keys", "level", "words"),
+    [
+        ((0, 1), {"objective__labels": ["glad", "sad"]}, "INFO", "0 as glad, 1 as sad."),
+        (
+            (0, 1),
+            {"objective__labels": ["sad", "calm", "glad"]},
+            "WARNING",
+            "1 as calm. None stands for glad.",
+        ),
+        ((0, 1), {}, "WARNING", "1 as sad. The names are in sorted order"),
+    ],
+)
+def test_numbers_that_stand_for_names_are_reported(
+    opened, classes, tmp_path, caplog, cells, keys, level, words
+):
+    with caplog.at_level("INFO", "t5x_lite"):
+        opened(classes, data__eval=str(numbered(tmp_path, *cells)), **keys)
+    (said,) = (record for record in caplog.records if "by their place" in record.message)
+    assert said.levelname == level and words in said.message and "data.eval" in said.message
+
+
+def test_only_training_is_advised_to_list_more_labels(opened, tokenizer, classes, tmp_path):
+    keys = {"data__eval": str(numbered(tmp_path, "glad", "angry")), "objective__labels": ["glad", "sad"]}
+    with pytest.raises(InputError, match=r"list all in objective\.labels"):
+        opened(classes, **keys)
+    with pytest.raises(InputError, match=r"not one of glad, sad\. Mend or remove the row\.$"):
+        open_for_scoring(small_task("gpt2:tiny", "classify", classes, **keys), tokenizer, None)
+
+
+def test_pairs_and_single_texts_do_not_mix_without_a_warning(opened, classes, tmp_path, caplog):
+    records = [{"premise": "ba", "hypothesis": "de", "label": label} for label in ("glad", "sad")]
+    pairs = write_lines(tmp_path / "pairs.jsonl", records)
+    assert opened(classes).task.text_pairs is False and "trained on" not in caplog.text
+    task = opened(pairs, data__eval=str(classes)).task
+    assert task.text_pairs and task.scoring == {}
+    assert "line 2 is a single text, but the model is trained on pairs" in caplog.text
+    opened(classes, data__eval=str(pairs))
+    assert "pairs.jsonl, line 1 is a pair, but the model is trained on single texts" in caplog.text
+
+
+def test_files_whose_columns_are_in_reverse_are_refused(opened, tokenizer, tmp_path):
+    files = {
+        "a.tsv": "en\tde\nGo on.\tGeh!\n",
+        "b.tsv": "DE\tEN\nJa doch.\tYes!\n",
+        "c.de": "Nein.",
+        "c.en": "No.",
+    }
+    for name, text in files.items():
+        (tmp_path / name).write_text(text)
+    forward, backward, *parallel = (str(tmp_path / name) for name in files)
+    found = opened(forward, "text_to_text").task.directions
+    assert found == (("en", "de"),)
+    for train, held_out in (([forward, backward], None), (forward, backward), (forward, parallel)):
+        with pytest.raises(InputError, match=r"the other way.*objective\.source_column"):
+            opened(train, "text_to_text", data__eval=held_out)
+    later = small_task("gpt2:tiny", "text_to_text", forward, data__eval=backward, objective__directions=found)
+    with pytest.raises(InputError, match=r"b\.tsv, line 2 would be read from 'de' to 'en'"):
+        open_for_scoring(later, tokenizer, None)
+    named = opened(forward, "text_to_text", data__eval=backward, objective__source_column="en")
+    assert [pair.source for source in named.held_out.values() for pair in source.records] == ["Yes!"]
 
 
 def test_scores_make_a_regression(opened, tmp_path):

@@ -104,6 +104,15 @@ def read_texts(
     return not_empty(found, sources)
 
 
+def other_form(texts: Sequence[str], trained_on_pairs: bool | None) -> str | None:
+    """How an input differs from those that a model learns from, if that is known."""
+    if trained_on_pairs in (None, len(texts) == 2):
+        return None
+    if trained_on_pairs:
+        return "is a single text, but the model is trained on pairs"
+    return "is a pair, but the model is trained on single texts"
+
+
 def _texts(columns: Sequence[str], row: Row) -> tuple[str, ...]:
     return tuple(text_in(row, column) for column in columns)
 

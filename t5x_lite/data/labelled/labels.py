@@ -20,6 +20,15 @@ _WHOLE = re.compile(r"[-+]?[0-9]+")
 _FEW_LABELS = 20
 
 
+class UnknownLabelError(InputError):
+    """Its catcher adds the mend, which depends on whether a head is still to be trained."""
+
+    def __init__(self, where: str, label: str, labels: Sequence[str]) -> None:
+        super().__init__(
+            f"{where}: the label {shown(label)} is not one of {listed(labels, most=_FEW_LABELS)}."
+        )
+
+
 def are_scores(examples: Sequence[Labelled]) -> bool:
     """Whether the labels are numbers, not all whole. `scores` names any stray word among them."""
     values = {example.label for example in examples}
@@ -52,7 +61,7 @@ def find_labels(examples: Sequence[Labelled]) -> tuple[str, ...]:
     _check_for_strays(examples)
     spellings: dict[str, str] = {}
     for label, _ in Counter(example.label for example in examples).most_common():
-        if (usual := spellings.setdefault(_folded(label), label)) != label:
+        if (usual := spellings.setdefault(folded(label), label)) != label:
             logger.warning(f"{shown(label)} counts as {shown(usual)}. To keep both, set objective.labels.")
     labels = in_order(spellings.values())
     if len(labels) == 1:
@@ -65,14 +74,14 @@ def find_labels(examples: Sequence[Labelled]) -> tuple[str, ...]:
             f"Nearly every example has a label of its own, such as {shown(examples[0].label)} at "
             f"{examples[0].where}. Check objective.label_column, or for scores set objective.regression=True."
         )
-    counts = Counter(_folded(example.label) for example in examples)
-    lone = [example for example in examples if counts[_folded(example.label)] == 1]
+    counts = Counter(folded(example.label) for example in examples)
+    lone = [example for example in examples if counts[folded(example.label)] == 1]
     if lone and len(examples) > _FEW_LABELS * len(labels):
         logger.warning(f"{lone[0].where} alone has the label {shown(lone[0].label)}. Is it a typing mistake?")
     return labels
 
 
-def _folded(label: str) -> str:
+def folded(label: str) -> str:
     """Without what typing varies: case, width, a full stop, and whether an accent is a character of its own."""
     return unicodedata.normalize("NFKC", label).casefold().removesuffix(".")
 
@@ -96,21 +105,39 @@ def label_ids(examples: Sequence[Labelled], labels: Sequence[str]) -> np.ndarray
     index = label_index(labels, {example.label for example in examples})
     for example in examples:
         if example.label not in index:
-            raise InputError(f"{example.where}: {unknown_label(example.label, labels)}.")
+            raise UnknownLabelError(example.where, example.label, labels)
     return np.array([index[example.label] for example in examples], np.int32)
 
 
 def label_index(labels: Sequence[str], written: Collection[str]) -> dict[str, int]:
     """The place in `labels` of each written label that has one: by name, in any spelling, or by number."""
-    places = {_folded(label): place for place, label in enumerate(labels)}
+    places = {folded(label): place for place, label in enumerate(labels)}
     places |= {label: place for place, label in enumerate(labels)}
-    # Among labels that are names or numbers themselves, a stray number is a mistake.
-    if all(map(_WHOLE.fullmatch, written)) and not any(map(_WHOLE.fullmatch, labels)):
+    if _are_places(labels, written):
         places = {str(place): place for place in range(len(labels))}
-    found = {label: places.get(label, places.get(_folded(label))) for label in written}
+    found = {label: places.get(label, places.get(folded(label))) for label in written}
     return {label: place for label, place in found.items() if place is not None}
 
 
-def unknown_label(label: str, labels: Sequence[str]) -> str:
-    known = listed(labels, most=_FEW_LABELS)
-    return f"the label {shown(label)} is not one of {known}. Mend the row, or list all in objective.labels"
+def report_places(
+    labels: Sequence[str], written: Collection[str], source: str, *, is_our_order: bool
+) -> None:
+    """Nothing in a file says which label its 1 stands for, so the user must see what it was taken for."""
+    if not _are_places(labels, written) or not (places := sorted(label_index(labels, written).values())):
+        return
+    meanings = listed([f"{place} as {labels[place]}" for place in places], most=_FEW_LABELS)
+    said = f"The labels of {source} are numbers, and are read by their place: {meanings}."
+    doubts = []
+    if absent := [label for place, label in enumerate(labels) if place not in places]:
+        doubts.append(f"None stands for {listed(absent)}.")
+    if is_our_order:
+        doubts.append("The names are in sorted order, which need not be the order of those numbers.")
+    if doubts:
+        logger.warning(" ".join([said, *doubts, "If that is wrong, write the names in the data."]))
+    else:
+        logger.info(said)
+
+
+def _are_places(labels: Sequence[str], written: Collection[str]) -> bool:
+    """Among labels that are names or numbers themselves, a stray number is a mistake."""
+    return all(map(_WHOLE.fullmatch, written)) and not any(map(_WHOLE.fullmatch, labels))

@@ -2,15 +2,16 @@
 
 import functools
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from t5x_lite.data.labelled.classes import read_labelled
 from t5x_lite.data.labelled.columns import Columns
 from t5x_lite.data.labelled.glue import as_t5_words_it
-from t5x_lite.data.labelled.parallel import paired_files, parallel_rows, with_languages
+from t5x_lite.data.labelled.parallel import language_of, paired_files, parallel_rows, with_languages
 from t5x_lite.data.labelled.rows import BadRow, Row, examples_of, files_of, not_empty, rows_of
 from t5x_lite.data.labelled.values import text_in, texts_in
+from t5x_lite.data.sources.fields import plain_name
 from t5x_lite.data.sources.lines import head_text
 from t5x_lite.data.sources.records import format_of
 from t5x_lite.data.sources.settings import ReadSettings
@@ -28,10 +29,14 @@ _TARGETS = (
 _PLACEHOLDER = re.compile(r"\{([\w.#][\w.# /-]*)\}")
 
 
+Direction = tuple[str, str]  # the names of the source's column or language, and of the target's
+
+
 class Pair(NamedTuple):
     source: str
     targets: tuple[str, ...]  # any of them is right
     where: str
+    direction: Direction | None = None  # None if a template or GLUE picks the columns
 
 
 def read_pairs(
@@ -46,10 +51,10 @@ def read_pairs(
     if glue:
         return list(_glue_pairs(sources, settings, glue, template))
     pairs: list[Pair] = []
-    for path, rows, source, target in _sheets(sources, settings, source_column, target_column):
+    for path, rows, source, target, languages in _sheets(sources, settings, source_column, target_column):
         if not (columns := Columns.of(path, rows, settings)):
             continue
-        names = _PLACEHOLDER.findall(_with_placeholder(template))
+        names = _PLACEHOLDER.findall(with_placeholder(template))
         slots = {name: columns.named(name, "template") for name in names if name != "source"}
         if source and "source" in names:
             slots["source"] = columns.named(source, "source_column")
@@ -59,16 +64,46 @@ def read_pairs(
             slots["source"] = _find_source(columns, target, *slots.values())
         if {*slots.values(), target} != {"source", "target"}:
             columns.assign(source=list(slots.values()), target=[target])
-        pairs += examples_of(rows, functools.partial(_pair, template, slots, target), settings)
+        direction = None
+        if "source" in slots:
+            first, second = languages or (slots["source"], target)
+            direction = plain_name(first), plain_name(second)
+        pairs += examples_of(rows, functools.partial(_pair, template, slots, target, direction), settings)
     return not_empty(pairs, sources)
+
+
+def directions_of(pairs: Iterable[Pair]) -> set[Direction]:
+    return {pair.direction for pair in pairs if pair.direction}
+
+
+def refuse_reversed(pairs: Sequence[Pair], trained: Iterable[Direction]) -> None:
+    """Where only their order tells the source from the target, files must agree in it."""
+    reverses = {(target, source) for source, target in {*trained, *directions_of(pairs)} if source != target}
+    for pair in pairs:
+        if pair.direction and pair.direction in reverses:
+            source, target = pair.direction
+            raise InputError(
+                f"{pair.where} would be read from {source!r} to {target!r}, and other data of this model is read "
+                "the other way. Name the source with objective.source_column, or in a mixture in objective.by_source."
+            )
+
+
+def template_words(template: str | None) -> list[str]:
+    """The template's own text: before, between and after its columns."""
+    return apply_template(template, "\0").split("\0")
+
+
+def is_source_closed(template: str | None, layout: str) -> bool:
+    """Whether the end token follows. A decoder's target follows a template's last words as plain text would."""
+    return layout != "decoder" or not template_words(template)[-1]
 
 
 def apply_template(template: str | None, source: str) -> str:
     """The source of one text, for a template that names one column."""
-    return _PLACEHOLDER.sub(lambda _: source, _with_placeholder(template))
+    return _PLACEHOLDER.sub(lambda _: source, with_placeholder(template))
 
 
-def _with_placeholder(template: str | None) -> str:
+def with_placeholder(template: str | None) -> str:
     """One that names no column is a prefix."""
     if template and _PLACEHOLDER.search(template):
         return template
@@ -76,14 +111,15 @@ def _with_placeholder(template: str | None) -> str:
     return f"{template or ''}{space}{{source}}"
 
 
-def _pair(template: str | None, slots: dict[str, str], target: str, row: Row) -> Pair:
+def _pair(
+    template: str | None, slots: dict[str, str], target: str, direction: Direction | None, row: Row
+) -> Pair:
     texts = {name: text_in(row, column) for name, column in slots.items()}
     targets = tuple(filter(None, texts_in(row, target)))
     if not targets or not any(texts.values()):
         raise BadRow(f"its {'source' if targets else 'target'} is empty")
-    return Pair(
-        _PLACEHOLDER.sub(lambda slot: texts[slot[1]], _with_placeholder(template)), targets, row.where
-    )
+    source = _PLACEHOLDER.sub(lambda slot: texts[slot[1]], with_placeholder(template))
+    return Pair(source, targets, row.where, direction)
 
 
 def _glue_pairs(
@@ -96,8 +132,8 @@ def _glue_pairs(
 
 def _sheets(
     sources: Sequence[str], settings: ReadSettings, source: str | None, target: str | None
-) -> Iterator[tuple[AnyPath, list[Row], str | None, str | None]]:
-    """Each table or pair of parallel files, with its rows and whichever of its columns are known."""
+) -> Iterator[tuple[AnyPath, list[Row], str | None, str | None, Direction | None]]:
+    """Each table or pair of parallel files, with its rows and whichever of its columns and languages are known."""
     files = files_of([with_languages(name) for name in sources], settings)
     plain = [path for path in files if format_of(path, settings) == "text" and not _has_tabs(path, settings)]
     if len(plain) == 1:
@@ -107,10 +143,11 @@ def _sheets(
         )
     if plain:
         for first, second in paired_files(plain, source, target, in_order=len(files) == len(sources)):
-            yield first, list(parallel_rows(first, second, settings)), "source", "target"
+            languages = language_of(first), language_of(second)
+            yield first, list(parallel_rows(first, second, settings)), "source", "target", languages
     for path, span in files.items():
         if path not in plain:
-            yield path, rows_of(path, settings, span, column=source or target or ""), source, target
+            yield path, rows_of(path, settings, span, column=source or target or ""), source, target, None
 
 
 def _has_tabs(path: AnyPath, settings: ReadSettings) -> bool:
@@ -124,7 +161,8 @@ def _find_target(columns: Columns, taken: list[str], settings: ReadSettings) -> 
     # A table's two columns are in the order that its maker chose. The keys of records are often sorted.
     is_ordered = format_of(columns.path, settings) in ("csv", "tsv", "text")
     if not usual and not taken and len(others) == 2 and is_ordered:
-        return others[1]
+        sources = [name for name in others if name in columns.among(_SOURCES)]
+        return others[0] if sources == others[1:] else others[1]
     return columns.only(usual or others, "the target", "target_column")
 
 

@@ -10,7 +10,7 @@ from scipy.special import softmax
 from t5x_lite.data.labelled.windows import overlap_for, window_starts
 from t5x_lite.data.tokenizers.base import Tokenizer
 from t5x_lite.data.tokenizers.frames import Frame, Framed
-from t5x_lite.metrics.entities import Chunk, are_entities, chunks
+from t5x_lite.metrics.entities import Chunk, are_entities, chunks, split_tag
 
 
 @dataclass(frozen=True)
@@ -86,11 +86,26 @@ class TagWindows:
         tags = [labels[index] for index in chances.argmax(-1)]
         each_word = [Chunk(tag, word, word + 1) for word, tag in enumerate(tags)]
         entities = []
-        for label, first, stop in chunks(tags) if are_entities(labels) else each_word:
+        for label, first, stop in self._whole_chunks(tags) if are_entities(labels) else each_word:
             start, end = self.spans.item(first, 0), self.spans.item(stop - 1, 1)
             score = float(chances[first:stop].max(-1).mean())
             entities.append(Entity(label, self.text[start:end], start, end, score))
         return entities
+
+    def _whole_chunks(self, tags: Sequence[str]) -> list[Chunk]:
+        """The later parts of a word such as "U.S." are I-, even after a tag such as S- that ends an entity."""
+        whole: list[Chunk] = []
+        for chunk in chunks(tags):
+            follows = whole and (whole[-1].kind, whole[-1].stop) == (chunk.kind, chunk.start)
+            if follows and split_tag(tags[chunk.start])[0] == "I" and self._is_attached(chunk.start):
+                whole[-1] = whole[-1]._replace(stop=chunk.stop)
+            else:
+                whole.append(chunk)
+        return whole
+
+    def _is_attached(self, word: int) -> bool:
+        gap = self.text[self.spans[word - 1, 1] : self.spans[word, 0] + 1]
+        return not any(map(str.isspace, gap))
 
 
 def _first_tokens(words: np.ndarray) -> np.ndarray:

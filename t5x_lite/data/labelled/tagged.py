@@ -1,12 +1,12 @@
 """Reads sentences with a tag on each word: from CoNLL files, from records of lists, or from a table of words."""
 
 import functools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from t5x_lite.data.labelled.columns import Columns
 from t5x_lite.data.labelled.conll import TAG_NAMES, WORD_NAMES, conll_rows, is_header
-from t5x_lite.data.labelled.labels import in_order, label_index, unknown_label
+from t5x_lite.data.labelled.labels import UnknownLabelError, in_order, label_index
 from t5x_lite.data.labelled.rows import BadRow, Row, examples_of, files_of, not_empty, rows_of
 from t5x_lite.data.labelled.values import as_label, as_list, as_text, cell, unpacked
 from t5x_lite.data.sources.lines import Span, head_text
@@ -45,32 +45,37 @@ def read_tagged(
 
 
 def find_tags(sentences: Sequence[Tagged]) -> tuple[str, ...]:
-    """O, then each kind's tags. Every B- gets its I-, which the later parts of a word such as @home need."""
+    """Every prefixed kind gets its I-, which the later parts of a word such as @home need."""
     tags = {tag for sentence in sentences for tag in sentence.tags}
     if len(tags) == 1:
         raise InputError(
             f"Every word from {sentences[0].where} on has the tag {tags.pop()!r}, so there is nothing to learn. "
             "Check objective.tag_column."
         )
-    tags |= set(map(inner_tag, tags))
+    return in_tag_order(tags | set(map(inner_tag, tags)))
+
+
+def in_tag_order(tags: Collection[str]) -> tuple[str, ...]:
+    """O, then each kind's tags."""
     if not any(split_tag(tag)[0] for tag in tags):
         return in_order(tags)
     return tuple(sorted(tags, key=lambda tag: (tag != OUTSIDE, *reversed(split_tag(tag)))))
 
 
 def inner_tag(tag: str) -> str:
-    return f"I{tag[1:]}" if split_tag(tag)[0] == "B" else tag
+    return f"I{tag[1:]}" if split_tag(tag)[0] else tag
 
 
 def tag_ids(sentences: Sequence[Tagged], labels: Sequence[str]) -> list[list[int]]:
     written = {tag for sentence in sentences for tag in sentence.tags}
     index = label_index(labels, written)
     # A model that learned IOB1 as it is may have no B- for a kind.
-    index |= {tag: labels.index(inner_tag(tag)) for tag in written - index.keys() if inner_tag(tag) in labels}
+    openers = (tag for tag in written - index.keys() if split_tag(tag)[0] == "B")
+    index |= {tag: labels.index(inner_tag(tag)) for tag in openers if inner_tag(tag) in labels}
     for words, tags, where in sentences:
         for word, tag in zip(words, tags, strict=True):
             if tag not in index:
-                raise InputError(f"{where}, at the word {word!r}: {unknown_label(tag, labels)}.")
+                raise UnknownLabelError(f"{where}, at the word {word!r}", tag, labels)
     return [[index[tag] for tag in sentence.tags] for sentence in sentences]
 
 

@@ -7,6 +7,8 @@ from typing import Any
 # By objective: the layer that gives its logits.
 OUTPUTS = {"classify": "class_head.output", "tag": "tag_head", "extractive_qa": "answer_head"}
 TRANSFORM = "class_head.transform"
+# By objective: its keys that say what the training data held. An export keeps them in `config.json`.
+TRAITS = {"classify": ("text_pairs",), "tag": (), "extractive_qa": ("unanswerable",)}
 
 _CLASS_ENDINGS = {
     "classify": "ForSequenceClassification",
@@ -22,15 +24,16 @@ class TaskHead:
     task: str
     labels: tuple[str, ...] = ()  # none for a regression, or for answers
     activation: str | None = None  # after a classifier's first layer
+    traits: Mapping[str, bool] = field(default_factory=dict, compare=False)
 
     @classmethod
     def of(cls, objective: Mapping[str, Any], weights: Container[str]) -> "TaskHead | None":
         """The weights say which head it is, so an objective that wraps or extends a task has one too."""
         for task, output in OUTPUTS.items():
             if f"{output}.kernel" in weights:
-                keys = next((keys for keys in _nested(objective) if "labels" in keys), objective)
+                keys = task_keys(objective)
                 labels = () if keys.get("regression") else tuple(keys.get("labels") or ())
-                return cls(task, labels, keys.get("head_activation"))
+                return cls(task, labels, keys.get("head_activation"), traits_in(keys, task))
         return None
 
     @property
@@ -42,13 +45,13 @@ class TaskHead:
         keys: dict[str, Any] = {"name": self.task} | ({"labels": list(self.labels)} if self.labels else {})
         if self.task == "classify":
             keys |= {"regression": not self.labels, "head_activation": self.activation}
-        return keys
+        return {**keys, **self.traits}
 
     @property
     def options(self) -> dict[str, Any]:
         """Its part of a `config.json`."""
         if self.task == "extractive_qa":
-            return {}
+            return dict(self.traits)
         names = self.labels or ("score",)
         options: dict[str, Any] = {
             "id2label": {str(index): name for index, name in enumerate(names)},
@@ -56,7 +59,7 @@ class TaskHead:
         }
         if self.task == "classify":
             options["problem_type"] = "single_label_classification" if self.labels else "regression"
-        return options
+        return {**options, **self.traits}
 
 
 @dataclass(frozen=True)
@@ -93,6 +96,16 @@ def task_of(config: Mapping[str, Any]) -> str | None:
     saved_by = [str(name) for name in config.get("architectures") or ()]
     endings = _CLASS_ENDINGS.items()
     return next((task for task, ending in endings if any(name.endswith(ending) for name in saved_by)), None)
+
+
+def task_keys(objective: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Those of the task itself, which another objective may wrap."""
+    own = {"labels", "unanswerable", "template"}
+    return next((keys for keys in _nested(objective) if own & keys.keys()), objective)
+
+
+def traits_in(keys: Mapping[str, Any], task: str) -> dict[str, bool]:
+    return {name: keys[name] for name in TRAITS[task] if isinstance(keys.get(name), bool)}
 
 
 def _nested(keys: Any) -> Iterator[Mapping[str, Any]]:

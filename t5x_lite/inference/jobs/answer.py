@@ -25,9 +25,17 @@ class Answer(Job):
         results = []
         for question in questions:
             logits = list(itertools.islice(outputs, len(question.starts)))
-            answers = question.answers(
-                logits, options.top or 1, keys["answer_length"], bool(keys["unanswerable"])
-            )
+            longest, unanswerable = keys["answer_length"], keys["unanswerable"]
+            answers = question.answers(logits, options.top or 1, longest, bool(unanswerable))
+            if (
+                unanswerable is None
+                and answers[0].text
+                and not question.answers(logits, 1, longest, True)[0].text
+            ):
+                self.warn_once(
+                    "For a question, the model rates no answer above the span that is given. If it was trained "
+                    "to give none, as on SQuAD 2, set objective.unanswerable=True; if not, False."
+                )
             result = {"answer": answers[0].text, "answers": [asdict(answer) for answer in answers]}
             results.append(noting_cut(result, question.cut))
         return results

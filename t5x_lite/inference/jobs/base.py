@@ -1,5 +1,6 @@
 """What every job shares: framed rows go through the model in batches of a few shapes."""
 
+import logging
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -14,6 +15,8 @@ from t5x_lite.data.tokenizers.frames import Framed, frame_for
 from t5x_lite.inference.batching import by_length, padded_rows
 from t5x_lite.inference.loaded import LoadedModel
 from t5x_lite.models.inputs import Inputs
+
+logger = logging.getLogger(__name__)
 
 Texts = tuple[str, ...]  # one input: a text, a pair, or a question and its context
 Result = dict[str, Any]
@@ -39,6 +42,7 @@ class Job(ABC):
         self.model, self.objective = model, objective
         self.frame = frame_for(model.tokenizer, model.settings)
         self._run = model.compile(self.forward)
+        self._warnings: set[str] = set()
 
     def forward(self, networks: Mapping[str, Any], batch: Batch) -> jax.Array:
         """An output for each row: by default, the head's logits at each token."""
@@ -52,6 +56,11 @@ class Job(ABC):
     def check(self, texts: Texts) -> str | None:
         """What is wrong with an input, if anything. It is asked of them all before any is run."""
         return None
+
+    def warn_once(self, message: str) -> None:
+        if message not in self._warnings:
+            self._warnings.add(message)
+            logger.warning(message)
 
     def outputs(self, rows: Sequence[Framed], options: Options, **values: Sequence[int]) -> list[np.ndarray]:
         """`values` hold a number for each row, and join the batch."""

@@ -65,7 +65,11 @@ class Task(Objective, Generic[R]):
     @property
     def scoring(self) -> dict[str, Any]:
         """The keys that change its scores but not its training. A key at its default is left out."""
-        keys = (field for field in fields(self) if field.metadata.get("execution"))
+        keys = (
+            field
+            for field in fields(self)
+            if field.metadata.get("execution") and field.name not in self.fitted_keys
+        )
         return {field.name: value for field in keys if (value := getattr(self, field.name)) != field.default}
 
     def for_source(self, source: str) -> Self:
@@ -86,6 +90,10 @@ class Task(Objective, Generic[R]):
     def fitted_to(self, records: Sequence[R], model: ModelSettings) -> Self:
         """With the keys that were left at None and follow the data, such as `labels`. The run stores them."""
         return self
+
+    def report_places(self, records: Sequence[R], source: str, *, is_given_order: bool) -> None:
+        """Says how numbers are read as its labels. `is_given_order` if the user or a publisher ordered those."""
+        return
 
     @abstractmethod
     def encode(self, records: Sequence[R], tokenizer: Tokenizer, setup: Setup) -> Sequence[Encoding]:

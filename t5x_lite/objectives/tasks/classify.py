@@ -1,5 +1,6 @@
 """A label or a score for one text, or for a pair."""
 
+import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal, Self
@@ -11,7 +12,7 @@ from flax import nnx
 
 from t5x_lite.config.keys import key
 from t5x_lite.data.labelled import labels
-from t5x_lite.data.labelled.classes import Labelled, read_labelled
+from t5x_lite.data.labelled.classes import Labelled, other_form, read_labelled
 from t5x_lite.data.labelled.glue import glue_task
 from t5x_lite.data.sources.settings import ReadSettings
 from t5x_lite.data.tokenizers.base import Tokenizer
@@ -29,6 +30,8 @@ from t5x_lite.objectives.source_and_target import decoder_start
 from t5x_lite.objectives.tasks.base import Task, text_arrays
 from t5x_lite.objectives.tasks.choices import choice_term, head_seeds
 from t5x_lite.objectives.tasks.pieces import Encoding, Piece
+
+logger = logging.getLogger(__name__)
 
 
 class ClassHead(nnx.Module):
@@ -59,13 +62,18 @@ class Classify(Task[Labelled]):
     layouts = ("encoder", "decoder", "encoder_decoder")
     source_keys = ("text_columns", "label_column")
     data_keys = ("glue",)
-    fitted_keys = ("regression",)
+    fitted_keys = ("labels", "regression", "text_pairs")
 
     text_columns: tuple[str, ...] | None = key(None, "The column of the text, or of each of a pair.")
     label_column: str | None = key(None, "The column of the label or the score.")
     glue: str | None = key(None, "A GLUE task, such as mrpc. It brings its columns, labels and metrics.")
     labels: tuple[str, ...] | None = key(None, "The labels' names, in order. None finds them in the data.")
     regression: bool | None = key(None, "Predict a score, not a label. None tells from the data.")
+    text_pairs: bool | None = key(
+        None,
+        "It is trained on pairs, so single texts get a warning. None tells from the data.",
+        execution=True,
+    )
     head_activation: Literal["tanh", "relu", "gelu", "gelu_tanh", "silu", "squared_relu", "none"] | None = (
         key(
             None, "After the head's first layer, which `none` leaves out. By default, as Transformers has it."
@@ -98,9 +106,24 @@ class Classify(Task[Labelled]):
                 names = glue_task(self.glue).labels
             elif regression is False or not labels.are_scores(records):
                 names = labels.find_labels(records)
-        return replace(self, labels=names, regression=names is None, head_activation=self._activation(model))
+        forms = {len(record.texts) == 2 for record in records}  # a mixture may have both
+        return replace(
+            self,
+            labels=names,
+            regression=names is None,
+            text_pairs=forms.pop() if self.text_pairs is None and len(forms) == 1 else self.text_pairs,
+            head_activation=self._activation(model),
+        )
+
+    def report_places(self, records: Sequence[Labelled], source: str, *, is_given_order: bool) -> None:
+        if self.labels:
+            is_ours = not is_given_order and self.labels == labels.in_order(self.labels)
+            written = {record.label for record in records}
+            labels.report_places(self.labels, written, source, is_our_order=is_ours)
 
     def encode(self, records: Sequence[Labelled], tokenizer: Tokenizer, setup: Setup) -> Sequence[Encoding]:
+        if records and (problem := other_form(records[0].texts, self.text_pairs)):
+            logger.warning(f"{records[0].where} {problem}. Check objective.text_columns.")
         rows = framed_texts([record.texts for record in records], tokenizer, setup.model, setup.length)
         return [
             Encoding([self._piece(row.ids, row.types, label, setup)], row.cut)

@@ -10,13 +10,14 @@ import numpy as np
 from flax import nnx
 
 from t5x_lite.config.keys import key
+from t5x_lite.data.labelled.labels import report_places
 from t5x_lite.data.labelled.tag_windows import TagWindows
-from t5x_lite.data.labelled.tagged import Tagged, find_tags, inner_tag, read_tagged, tag_ids
+from t5x_lite.data.labelled.tagged import Tagged, find_tags, in_tag_order, inner_tag, read_tagged, tag_ids
 from t5x_lite.data.sources.settings import ReadSettings
 from t5x_lite.data.tokenizers.base import Tokenizer
 from t5x_lite.data.tokenizers.frames import frame_for
 from t5x_lite.kernels.dropout import dropout
-from t5x_lite.metrics.entities import are_entities, entity_metrics, split_tag, word_accuracy
+from t5x_lite.metrics.entities import are_entities, entity_metrics, word_accuracy
 from t5x_lite.models.settings import ModelSettings
 from t5x_lite.models.transformer import Transformer
 from t5x_lite.objectives.base import Setup, Step, Term
@@ -24,6 +25,7 @@ from t5x_lite.objectives.example import Batch, Example
 from t5x_lite.objectives.tasks.base import Task, text_arrays
 from t5x_lite.objectives.tasks.choices import choice_term, head_seeds
 from t5x_lite.objectives.tasks.pieces import Encoding, Piece
+from t5x_lite.wording import listed
 
 logger = logging.getLogger(__name__)
 
@@ -34,6 +36,7 @@ _UNSCORED = -1
 class Tag(Task[Tagged]):
     layouts = ("encoder", "decoder")
     source_keys = ("word_column", "tag_column")
+    fitted_keys = ("labels",)
 
     word_column: str | None = key(None, "The words' column: its name, or in a CoNLL file its number.")
     tag_column: str | None = key(None, "The tags' column. In a CoNLL file, by default the last.")
@@ -55,9 +58,18 @@ class Tag(Task[Tagged]):
     def fitted_to(self, records: Sequence[Tagged], model: ModelSettings) -> Self:
         return replace(self, labels=self.labels or find_tags(records))
 
+    def report_places(self, records: Sequence[Tagged], source: str, *, is_given_order: bool) -> None:
+        is_ours = not is_given_order and self._labels == in_tag_order(self._labels)
+        written = {tag for record in records for tag in record.tags}
+        report_places(self._labels, written, source, is_our_order=is_ours)
+
     def encode(self, records: Sequence[Tagged], tokenizer: Tokenizer, setup: Setup) -> Sequence[Encoding]:
         if setup.training and all(label.isdecimal() for label in self._labels):
             logger.warning("The tags are numbers. To score them as entities, name them in objective.labels.")
+        if setup.training and (lacking := set(map(inner_tag, self._labels)) - set(self._labels)):
+            logger.warning(
+                f"objective.labels lacks {listed(sorted(lacking))}, so `predict` may cut a word such as U.S. apart."
+            )
         frame, inner, encodings = frame_for(tokenizer, setup.model), self._inner_ids(), []
         for record, gold in zip(records, map(np.array, tag_ids(records, self._labels)), strict=True):
             windows = TagWindows.of_words(record.words, tokenizer, frame, setup.length, self.overlap)
@@ -103,8 +115,8 @@ class Tag(Task[Tagged]):
         return self.labels or ("O", "I-X")
 
     def _inner_ids(self) -> np.ndarray:
-        """The tag of a word's later parts, by that of its first. After an entity's end, none is right."""
-        ids = {tag: index for index, tag in enumerate(self._labels) if split_tag(tag)[0] in ("", "I")}
+        """The tag of a word's later parts, by that of its first."""
+        ids = {tag: index for index, tag in enumerate(self._labels)}
         return np.array([ids.get(inner_tag(tag), _UNSCORED) for tag in self._labels])
 
 

@@ -1,19 +1,28 @@
 """Any task as T5 frames it: a text in, a text out."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Self
 
 import numpy as np
 
 from t5x_lite.config.keys import key
 from t5x_lite.data.labelled.glue import glue_task, glue_text_metrics
-from t5x_lite.data.labelled.pairs import Pair, apply_template, read_pairs
+from t5x_lite.data.labelled.pairs import (
+    Pair,
+    directions_of,
+    is_source_closed,
+    read_pairs,
+    refuse_reversed,
+    template_words,
+)
 from t5x_lite.data.sources.settings import ReadSettings
 from t5x_lite.data.tokenizers.base import Tokenizer
 from t5x_lite.errors import InputError
 from t5x_lite.inference.framing import Framing
 from t5x_lite.inference.search import Search
 from t5x_lite.metrics.texts import check_installed, text_metrics
+from t5x_lite.models.settings import ModelSettings
 from t5x_lite.objectives.base import Setup
 from t5x_lite.objectives.example import Example, joined
 from t5x_lite.objectives.source_and_target import decoder_start
@@ -28,10 +37,16 @@ class TextToText(Task[Pair]):
     layouts = ("encoder_decoder", "decoder")
     source_keys = ("source_column", "target_column", "template", "glue", "metrics")
     data_keys = ("target_length",)
+    fitted_keys = ("directions",)
     length_keys = ("data.length", "objective.target_length")
 
     source_column: str | None = key(None, "The column of the source, or its language in parallel files.")
     target_column: str | None = key(None, "The column of the target, or its language in parallel files.")
+    directions: tuple[tuple[str, str], ...] | None = key(
+        None,
+        "The source and target columns found in training, so that a file in reverse is refused.",
+        execution=True,
+    )
     template: str | None = key(
         None, "A prefix to the source, or a text that names columns: `Q: {question} A:`."
     )
@@ -61,9 +76,12 @@ class TextToText(Task[Pair]):
     def texts(self, record: Pair) -> Sequence[str]:
         return record.source, *record.targets
 
+    def fitted_to(self, records: Sequence[Pair], model: ModelSettings) -> Self:
+        return replace(self, directions=self.directions or tuple(sorted(directions_of(records))))
+
     def framing(self, setup: Setup) -> Framing:
         """A template of several columns, or one for each source, is the user's to type."""
-        before, *between, after = self._template_words
+        before, *between, after = template_words(self.template)
         if self.by_source or between:
             before = after = ""
         closings = {tuple(self.for_source(name)._closing(setup)) for name in self.by_source or ()}
@@ -71,7 +89,9 @@ class TextToText(Task[Pair]):
         return Framing(before, after, tuple(_opening(setup)), closing)
 
     def encode(self, records: Sequence[Pair], tokenizer: Tokenizer, setup: Setup) -> Sequence[Encoding]:
-        opening, closing, after = _opening(setup), self._closing(setup), self._template_words[-1]
+        if not (self.source_column or self.target_column):
+            refuse_reversed(records, self.directions or ())
+        opening, closing, after = _opening(setup), self._closing(setup), template_words(self.template)[-1]
         source_room = self._source_room(setup) - len(opening) - len(closing)
         # A long source loses the end of its own text, and never the template's last words.
         word = tokenizer.encode("a")
@@ -109,15 +129,8 @@ class TextToText(Task[Pair]):
             return glue_text_metrics(self.glue, predictions, references)
         return text_metrics(self.metrics, predictions, references)
 
-    @property
-    def _template_words(self) -> list[str]:
-        """The template's own text: before, between and after its columns."""
-        return apply_template(self.template, "\0").split("\0")
-
     def _closing(self, setup: Setup) -> list[int]:
-        """A decoder's target follows a template's last words as plain text would."""
-        runs_on = setup.model.layout == "decoder" and self._template_words[-1]
-        return [] if runs_on else [setup.vocabulary.eos]
+        return [setup.vocabulary.eos] if is_source_closed(self.template, setup.model.layout) else []
 
     def _source_room(self, setup: Setup) -> int:
         """On a decoder it leaves room for the longest target, so a prompt never betrays its target's length."""

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from t5x_lite.data.hashing import digest_of
 from t5x_lite.data.settings import DataSettings
 from t5x_lite.errors import InputError, suggest
+from t5x_lite.hub.families.tasks import task_keys
 from t5x_lite.models.settings import ModelSettings
 from t5x_lite.objectives.tasks.base import Record, Task
 from t5x_lite.objectives.tasks.packing import shuffled
@@ -58,16 +59,17 @@ def some_of(records: Records, most: int | None) -> Records:
 def with_labels_of(
     records: Sequence[Record], task: Task[Any], model: ModelSettings, suggested: Mapping[str, Any]
 ) -> Task[Any]:
-    """Labels that a MODEL `suggested` stay, in its head's order, only if the records have the same ones."""
-    old = task.label_names or ()
-    unset: dict[str, Any] = {"labels": None} if old and list(old) == suggested.get("labels") else {}
-    fresh = replace(task, **unset).fitted_to(records, model)
-    new = fresh.label_names or ()
+    """The user's labels hold. Else those that a MODEL `suggested` stay, in order, if the records have the same."""
+    fresh = task.fitted_to(records, model)
+    old, new = tuple(task_keys(suggested).get("labels") or ()), fresh.label_names
+    if task.label_names or not old or not new:
+        return fresh
     are_named = {name.casefold() for name in new} <= {name.casefold() for name in old}
     are_numbered = new == tuple(map(str, range(len(old))))
     if all(name.lstrip("+-").isdecimal() for name in old):  # 0 and 1 of five are not the 0 and 1 of two
         are_named, are_numbered = set(new) == set(old), False
-    return task.fitted_to(records, model) if unset and new and (are_named or are_numbered) else fresh
+    kept: dict[str, Any] = {"labels": old}
+    return replace(fresh, **kept) if are_named or are_numbered else fresh
 
 
 def _check_names(named: Set[str], data: DataSettings) -> None:

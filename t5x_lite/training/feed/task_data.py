@@ -11,9 +11,13 @@ import numpy as np
 import xxhash
 
 from t5x_lite.checkpoints.checkpoint import Progress
+from t5x_lite.checkpoints.run_directory import RunDirectory, split_step
 from t5x_lite.data.hashing import digest_of
+from t5x_lite.data.labelled.labels import UnknownLabelError
 from t5x_lite.data.tokenizers.base import Tokenizer
 from t5x_lite.data.tokenizers.loading import extend_tokenizer
+from t5x_lite.errors import InputError
+from t5x_lite.hub.families.tasks import task_keys
 from t5x_lite.objectives.tasks.base import Task
 from t5x_lite.objectives.tasks.packing import PACKING_VERSION, shuffled
 from t5x_lite.training.experiment import Experiment
@@ -43,13 +47,35 @@ class TaskData(RunData):
         every = list(itertools.chain(*train.values(), *held_out.values()))
         # A label that data.eval alone has is a mistake, but one that the split happens to hold out is not.
         labelled = list(itertools.chain(*train.values())) if train and experiment.data.eval else every
-        self.task = task = with_labels_of(labelled, task, experiment.model, suggested or {})
+        self.task = with_labels_of(labelled, task, experiment.model, suggested or {})
+        is_typed = bool(task.label_names) and not scoring
+        is_inherited = scoring or list(self.task.label_names or ()) == task_keys(suggested or {}).get(
+            "labels"
+        )
+        is_given_order = is_typed or (is_inherited and not _starts_from_a_run(experiment))
+        self._report_places(experiment, train, held_out, is_given_order=is_given_order)
+        task = self.task
         tokenizer = tokenizer or _trained_tokenizer(experiment, task, train)
         super().__init__(replace(experiment, objective=experiment.objective.around(task)), tokenizer)
-        self.train = (
-            {} if scoring else self._encoded(some_of(train, experiment.data.max_examples), "training")
-        )
-        self.held_out = self._encoded(some_of(held_out, experiment.eval.max_examples), "held-out")
+        try:
+            self.train = (
+                {} if scoring else self._encoded(some_of(train, experiment.data.max_examples), "training")
+            )
+            self.held_out = self._encoded(some_of(held_out, experiment.eval.max_examples), "held-out")
+        except UnknownLabelError as error:
+            mend = "Mend or remove the row." if scoring else "Mend the row, or list all in objective.labels."
+            raise InputError(f"{error} {mend}") from error
+
+    def _report_places(
+        self, experiment: Experiment, train: Records, held_out: Records, *, is_given_order: bool
+    ) -> None:
+        sides = {"data.train": train, "data.eval": held_out}
+        if not experiment.data.eval:
+            sides = {"data.train": {name: [*own, *held_out.get(name, ())] for name, own in train.items()}}
+        for key, sources in sides.items():
+            for name, records in sources.items():
+                source = f"{name} in {key}" if len(sources) > 1 else key
+                self.task.report_places(records, source, is_given_order=is_given_order)
 
     def _encoded(self, sources: Records, side: str) -> dict[str, Encoded]:
         setup = self.setup
@@ -134,6 +160,10 @@ class TaskData(RunData):
 
     def evaluator(self, program: Program) -> TaskEvaluator:
         return TaskEvaluator(program, self.task, self.tokenizer, self.held_out)
+
+
+def _starts_from_a_run(experiment: Experiment) -> bool:
+    return bool(experiment.init_from and RunDirectory(split_step(experiment.init_from)[0]).holds_run())
 
 
 def _truncated(sources: Iterable[Encoded]) -> list[tuple[str, int]]:

@@ -51,22 +51,32 @@ def lean_keys(model: Pretrained) -> Tree:
     return {name: value for name, value in model.config["model"].items() if name in LEAN_KEYS}
 
 
-def suggested_by(model: Pretrained, asked: Tree | None = None) -> Tree:
-    """The keys that hold unless the user's config, `asked`, says otherwise."""
+def suggested_by(model: Pretrained, asked: Tree | None = None, *, is_under_way: bool = False) -> Tree:
+    """The keys that hold unless the user's config, `asked`, says otherwise.
+
+    Its labels are left out, so any in a config are the user's. A run that `is_under_way` keeps its own.
+    """
     config, lean = _chosen(model), lean_keys(model)
     if not _is_frozen(lean, (asked or {}).get("model")):
         lean["weight_bits"] = None  # quantized weights are expanded, to be trained
     named = (asked or {}).get("objective")
     is_new_task = isinstance(named, dict) and "name" in named and "teacher" not in named
     dropped = _FITTED_TO_DATA | (_OF_ITS_DATA if is_new_task else set())
+    if is_under_way:
+        dropped -= {"labels"}
+    objective = _without(config.get("objective", {}), dropped)
+    if isinstance(objective.get("task"), dict):
+        objective["task"] = _without(objective["task"], dropped & _FITTED_TO_DATA)
     return {
         "model": {name: value for name, value in config["model"].items() if name in TRAINING_KEYS} | lean,
-        "objective": {
-            name: value for name, value in config.get("objective", {}).items() if name not in dropped
-        },
+        "objective": objective,
         "optimizer": config.get("optimizer", {}),
         "data": {name: value for name, value in config.get("data", {}).items() if name == "length"},
     }
+
+
+def _without(keys: Tree, names: set[str]) -> Tree:
+    return {name: value for name, value in keys.items() if name not in names}
 
 
 def _chosen(model: Pretrained) -> Tree:

@@ -51,6 +51,8 @@ def test_parallel_files_must_match(parallel, tmp_path):
     [
         ("deu.txt", "Go.\tGeh!\nA dog runs.\tEin Hund läuft.\n", {}),
         ("a.csv", "English,German\nGo.,Geh!\nA dog runs.,Ein Hund läuft.\n", {}),
+        ("a.csv", "headline,Article\nGeh!,Go.\nEin Hund läuft.,A dog runs.\n", {}),
+        ("a.csv", "question,context\nGo.,Geh!\nA dog runs.,Ein Hund läuft.\n", {}),
         ("a.csv", "id,target,source\n1,Geh!,Go.\n2,Ein Hund läuft.,A dog runs.\n", {}),
         (
             "a.jsonl",
@@ -58,7 +60,7 @@ def test_parallel_files_must_match(parallel, tmp_path):
             {"source_column": "en"},
         ),
     ],
-    ids=range(4),
+    ids=range(6),
 )
 def test_tables_and_records(tmp_path, name, content, keys):
     assert read(saved(tmp_path, name, content), **keys) == EXPECTED

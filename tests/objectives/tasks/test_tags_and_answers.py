@@ -6,7 +6,9 @@ import pytest
 from t5x_lite import train
 from t5x_lite.cli.main import main
 from t5x_lite.data.labelled.questions import Gold, Question, read_questions
+from t5x_lite.data.labelled.tag_windows import TagWindows
 from t5x_lite.data.labelled.tagged import Tagged, read_tagged
+from t5x_lite.data.tokenizers.frames import frame_for
 from t5x_lite.models.settings import ModelSettings
 from t5x_lite.objectives.base import Setup
 from t5x_lite.objectives.tasks.extractive_qa import ExtractiveQA
@@ -42,6 +44,21 @@ def test_each_word_is_taught_once_and_its_later_parts_go_on_with_it(length):
         for token, row, at in scored(encoded(task, record, length), "tag")
     ]
     assert taught == [("q", "O"), ("@", "B-X"), ("q", "I-X"), ("x", "O"), (".", "O"), ("[UNK]", "B-X")]
+
+
+@pytest.mark.parametrize(("last", "single"), ["ES", "LU"])
+def test_what_is_taught_of_a_closing_tag_reads_back_as_whole_words(last, single):
+    words, tags = ("a", "b-c", "q.x.", "x", "q"), ("B-P", f"{last}-P", f"{single}-L", f"{single}-L", "O")
+    record, tokenizer = Tagged(words, tags, ""), trained("wordpiece")
+    task = Tag().fitted_to([record], MODEL)
+    logits = [np.eye(len(task.labels))[piece.tokens["tags"]] for piece in encoded(task, record, 32).pieces]
+    text = TagWindows.of_text(" ".join(words), tokenizer, frame_for(tokenizer, MODEL), 32)
+    assert [entity.text for entity in text.entities(logits, task.labels)] == ["a b-c", "q.x.", "x"]
+
+
+def test_typed_tags_that_cannot_continue_a_word_get_a_warning(caplog):
+    encoded(Tag(labels=("O", "S-X")), Tagged(("a", "b"), ("O", "S-X"), ""), 8)
+    assert "objective.labels lacks I-X" in caplog.text
 
 
 def test_parts_of_speech_are_scored_by_word():

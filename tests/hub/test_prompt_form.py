@@ -1,0 +1,38 @@
+"""An export of a `text_to_text` model keeps the form of its prompts."""
+
+import json
+
+import pytest
+
+from t5x_lite.hub.export import export
+from t5x_lite.hub.opening import open_model
+from t5x_lite.objectives.tasks.text_to_text import TextToText
+from t5x_lite.training.loading import load_for_inference
+
+
+def task(**keys):
+    return ("name", "text_to_text"), *keys.items()
+
+
+@pytest.mark.parametrize(
+    ("family", "keys", "form"),
+    [
+        ("gpt2", {}, "{source}</s>"),
+        ("gpt2", {"template": "```\n{en} German: "}, "```\n{en} German: "),
+        ("t5", {"template": "summarize: "}, "summarize: {source}"),
+        ("t5", {"glue": "rte"}, "rte sentence1: {sentence1} sentence2: {sentence2}"),
+    ],
+)
+def test_the_card_and_a_warning_give_the_exact_form(family, keys, form, exported, caplog):
+    _, folder = exported(f"{family}:tiny", task=task(**keys))
+    assert f"\n\n    {json.dumps(form)}\n\n" in (folder / "README.md").read_text()
+    assert caplog.messages == [f"In Transformers, write each prompt as in training: {json.dumps(form)}."]
+
+
+def test_generate_frames_as_the_run_does_after_any_number_of_exports(exported, tmp_path):
+    _, folder = exported("gpt2:tiny", task=task(template="summarize: "))
+    export(open_model(str(folder)), tmp_path / "again")
+    model, experiment = load_for_inference(str(tmp_path / "again"), overrides={"mesh.data": 1})
+    vocabulary = model.tokenizer.vocabulary
+    assert model.framing == TextToText(template="summarize: ").framing(experiment.setup(vocabulary))
+    assert (model.framing.before, model.framing.closing) == ("summarize: ", (vocabulary.eos,))

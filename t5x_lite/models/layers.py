@@ -13,6 +13,7 @@ from jaxtyping import Array, Float, Int
 from t5x_lite.kernels import devices
 from t5x_lite.kernels.dropout import Seeds, dropout
 from t5x_lite.kernels.embedding import lookup
+from t5x_lite.kernels.matmul import matmul
 from t5x_lite.models.compact import EightBits, Factors, FourBits
 from t5x_lite.models.scales import base_std
 from t5x_lite.models.settings import ModelSettings
@@ -66,7 +67,7 @@ class Linear(nnx.Module):
     def multiply(self, x: jax.Array, kernel: jax.Array) -> jax.Array:
         # Given more than two axes, XLA on a CPU makes a transposed copy for the kernel's gradient.
         rows = x.reshape(-1, x.shape[-1]) if devices.platform() == "cpu" else x
-        return (rows @ kernel).reshape(*x.shape[:-1], -1)
+        return matmul(rows, kernel).reshape(*x.shape[:-1], -1)
 
 
 def _product(multiply: Callable[[jax.Array, jax.Array], jax.Array], x: jax.Array, kernel: Any) -> jax.Array:

@@ -8,6 +8,7 @@ from t5x_lite.kernels.attention.case import Case
 from t5x_lite.kernels.attention.mask import Mask, within
 from t5x_lite.kernels.attention.relative_bias import spread
 from t5x_lite.kernels.dropout import fold, keep_mask
+from t5x_lite.kernels.matmul import matmul
 
 _STRIP = {"cpu": 64, "gpu": 512, "tpu": 512}
 _MOST_STRIPS = 4
@@ -54,15 +55,15 @@ def _strip(
     bias: Float[Array, "heads queries keys"] | None,
     seeds: UInt32[Array, "batch heads queries"] | None,
 ) -> Float[Array, "batch heads queries dim"]:
-    def matmul(subscripts: str, left: jax.Array, right: jax.Array) -> jax.Array:
+    def product(left: jax.Array, right: jax.Array, *, transposed: bool = False) -> jax.Array:
         """One leading axis suits XLA's batched matmul; queries that share a key head become more rows."""
         flat = (x.reshape(case.batch * case.key_heads, -1, x.shape[3]) for x in (left, right))
-        return jnp.einsum(subscripts, *flat, preferred_element_type=jnp.float32).reshape(*left.shape[:3], -1)
+        return matmul(*flat, transposed=transposed, dtype=jnp.float32).reshape(*left.shape[:3], -1)
 
     if query.dtype == jnp.float32:  # Cheaper than scaling the square, but would round a 16-bit query.
-        logits = matmul("nqd,nkd->nqk", query * case.scale, key)
+        logits = product(query * case.scale, key, transposed=True)
     else:
-        logits = matmul("nqd,nkd->nqk", query, key) * case.scale
+        logits = product(query, key, transposed=True) * case.scale
     if bias is not None:
         logits += bias
     if visible is not None:
@@ -73,5 +74,5 @@ def _strip(
     total = weights.sum(-1, keepdims=True)
     if seeds is not None:
         weights *= keep_mask(seeds[..., None], jnp.arange(key.shape[2]), case.dropout_rate)
-    out = matmul("nqk,nkd->nqd", weights.astype(value.dtype), value)
+    out = product(weights.astype(value.dtype), value)
     return (out * (1 / (jnp.where(total > 0, total, 1) * (1 - case.dropout_rate)))).astype(query.dtype)

@@ -5,8 +5,11 @@ from t5x_lite.data.tokenizers.formats import token_name
 from t5x_lite.data.tokenizers.growing import add_sentinels
 from t5x_lite.data.tokenizers.pipeline import Json, Pipeline, added_token
 from t5x_lite.data.tokenizers.specials import ROLE_NAMES
+from t5x_lite.data.tokenizers.templates import Template
 
 _ROLE_ALIASES = {"eos": "sep", "bos": "cls"}
+_FRAMED_AS_BERT = ("bert", "distilbert", "electra", "mobilebert", "squeezebert", "albert", "bigbird")
+_DEBERTAS = ("deberta", "debertav2")
 
 
 def apply_config(pipeline: Pipeline, config: Json) -> None:
@@ -27,6 +30,7 @@ def apply_config(pipeline: Pipeline, config: Json) -> None:
         if name := token_name(entry):
             pipeline.roles[role] = name
     pipeline.mark_known_specials()
+    _prefer_cls_and_sep(pipeline, family, config)
     if family in ("t5", "mt5") and not pipeline.sentinel_ids():
         add_sentinels(pipeline, config.get("extra_ids", 100))
     listed = config.get("additional_special_tokens") or config.get("extra_special_tokens") or []
@@ -37,7 +41,19 @@ def apply_config(pipeline: Pipeline, config: Json) -> None:
 
 def _family(config: Json) -> str:
     name = config.get("tokenizer_class") or config.get("model_type") or ""
-    return name.removesuffix("Fast").removesuffix("Tokenizer").replace("-", "").lower()
+    return name.removesuffix("Fast").removesuffix("Tokenizer").replace("-", "").replace("_", "").lower()
+
+
+def _prefer_cls_and_sep(pipeline: Pipeline, family: str, config: Json) -> None:
+    """BigBird names <s> and </s> too, but its texts stand between [CLS] and [SEP]."""
+    cls, sep = token_name(config.get("cls_token")) or "[CLS]", token_name(config.get("sep_token")) or "[SEP]"
+    ids, template = pipeline.ids(), Template.of(pipeline.post_processor)
+    if cls not in ids or sep not in ids:
+        return
+    around = template.opening + template.closing
+    if around == (ids[cls], ids[sep]) or (not around and family in _FRAMED_AS_BERT + _DEBERTAS):
+        pipeline.roles |= {"bos": cls, "eos": sep}
+        pipeline.add_specials([cls, sep])
 
 
 def _as_unigram_family(pipeline: Pipeline, family: str, config: Json) -> None:

@@ -37,7 +37,7 @@ class Frame:
         opening = (ids[roles["bos"]],) if wrap.startswith("bos") else ()
         closing = (ids[roles["eos"]],) if wrap.endswith("eos") else ()
         # RoBERTa, XLM-R and BART, whose <s> is id 0, were trained with two end tokens between a pair.
-        doubles_separator = bool(opening and closing) and ids.get("<s>") == 0
+        doubles_separator = bool(closing) and opening == (0,) and roles["bos"] == "<s>"
         between = closing if doubles_separator else () if closing else opening
         return cls(wrap, opening, between, closing, token_types)
 

@@ -23,6 +23,7 @@ class Pipeline:
     decoder: list[Json] = field(default_factory=list)
     added: list[Json] = field(default_factory=list)  # tokens that are matched before the model runs
     roles: dict[str, str] = field(default_factory=dict)  # those that are stated; the rest go by name
+    post_processor: Json | None = field(default=None, compare=False)  # as published; encoding never runs it
 
     @classmethod
     def from_json(cls, content: Json) -> "Pipeline":
@@ -35,7 +36,7 @@ class Pipeline:
             model["merges"] = [pair.split(" ") if isinstance(pair, str) else pair for pair in model["merges"]]
         steps = {stage: _flatten(content.get(stage), name) for stage, name in _STEP_LISTS.items()}
         added = [added_token(**token) for token in content.get("added_tokens") or []]
-        return cls(model=model, added=added, roles={}, **steps)
+        return cls(model=model, added=added, roles={}, post_processor=content.get("post_processor"), **steps)
 
     def to_json(self) -> Json:
         content: Json = {"version": "1.0", "added_tokens": sorted(self.added, key=lambda token: token["id"])}

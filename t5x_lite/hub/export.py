@@ -14,7 +14,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from t5x_lite.config.validate import build
 from t5x_lite.data.tokenizers.base import Tokenizer
 from t5x_lite.data.tokenizers.export import export_tokenizer
-from t5x_lite.data.tokenizers.frames import Wrap, frame_for
+from t5x_lite.data.tokenizers.frames import Wrap, customary_wrap, frame_for
 from t5x_lite.data.tokenizers.loading import load_tokenizer
 from t5x_lite.errors import InputError
 from t5x_lite.hub.export_folder import filled_whole, require_empty
@@ -147,8 +147,10 @@ def _objectives(objective: Json) -> set[str]:
 def _wrap(network: _Network, objectives: set[str], tokenizer: Tokenizer) -> Wrap:
     """The special tokens that the model saw around a text."""
     settings = network.settings
-    if network.match.head or "text_to_text" in objectives:
+    if network.match.head:
         return frame_for(tokenizer, settings).wrap
+    if "text_to_text" in objectives:
+        return customary_wrap(tokenizer, settings)
     bos, eos = tokenizer.vocabulary.bos, tokenizer.vocabulary.eos
     if settings.layout == "decoder":  # where one token both ends and opens, as in GPT-2, the custom is none
         return "bos" if "causal_lm" in objectives and bos not in (None, eos) else "none"

@@ -6,6 +6,7 @@ from t5x_lite.data.tokenizers.base import Tokenizer
 from t5x_lite.data.tokenizers.frames import Frame, Wrap
 from t5x_lite.data.tokenizers.pipeline import Json
 from t5x_lite.data.tokenizers.saving import write_files
+from t5x_lite.data.tokenizers.templates import post_processor_for
 
 
 def export_tokenizer(
@@ -16,7 +17,7 @@ def export_tokenizer(
     options: Json = {
         "model_input_names": ["input_ids", *(["token_type_ids"] if token_types else []), "attention_mask"]
     }
-    if frame.opening and frame.closing:
+    if frame.opening and frame.closing and "bos" in roles:
         options |= {"cls_token": roles["bos"], "sep_token": roles["eos"]}
     if max_length is not None:
         options["model_max_length"] = max_length
@@ -24,18 +25,7 @@ def export_tokenizer(
 
 
 def _template(tokenizer: Tokenizer, frame: Frame) -> Json:
-    names = {i: tokenizer.piece(i) for i in frame.opening + frame.closing}
-
-    def text(name: str, before: tuple[int, ...], type_id: int) -> list[Json]:
-        return [
-            *({"SpecialToken": {"id": names[i], "type_id": type_id}} for i in before),
-            {"Sequence": {"id": name, "type_id": type_id}},
-            *({"SpecialToken": {"id": names[i], "type_id": type_id}} for i in frame.closing),
-        ]
-
-    return {
-        "type": "TemplateProcessing",
-        "single": text("A", frame.opening, 0),
-        "pair": text("A", frame.opening, 0) + text("B", frame.between, int(frame.has_types)),
-        "special_tokens": {name: {"id": name, "ids": [i], "tokens": [name]} for i, name in names.items()},
-    }
+    parts = frame.opening, frame.between, frame.closing
+    opening, between, closing = ([tokenizer.piece(i) for i in part] for part in parts)
+    ids = {tokenizer.piece(i): i for part in parts for i in part}
+    return post_processor_for(opening, between, closing, ids, has_types=frame.has_types)

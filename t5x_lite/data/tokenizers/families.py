@@ -14,7 +14,7 @@ _DEBERTAS = ("deberta", "debertav2")
 
 def apply_config(pipeline: Pipeline, config: Json) -> None:
     """`config` holds tokenizer_config.json and its sister files, and the model's `model_type`."""
-    family = _family(config)
+    family = family_of(config)
     if pipeline.model["type"] == "Unigram" and family in ("t5", "mt5", "albert", "xlmroberta"):
         _as_unigram_family(pipeline, family, config)
     elif pipeline.model["type"] == "WordPiece" and "do_lower_case" in config:
@@ -39,7 +39,7 @@ def apply_config(pipeline: Pipeline, config: Json) -> None:
     pipeline.add_specials([name for name in named if name and name in known])
 
 
-def _family(config: Json) -> str:
+def family_of(config: Json) -> str:
     name = config.get("tokenizer_class") or config.get("model_type") or ""
     return name.removesuffix("Fast").removesuffix("Tokenizer").replace("-", "").replace("_", "").lower()
 

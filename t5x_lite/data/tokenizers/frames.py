@@ -7,9 +7,10 @@ from typing import Literal, NamedTuple, Protocol
 import numpy as np
 
 from t5x_lite.data.tokenizers.base import Tokenizer
+from t5x_lite.data.tokenizers.templates import Template
 from t5x_lite.errors import InputError
 
-Wrap = Literal["none", "eos", "bos", "bos_eos"]
+Wrap = Literal["none", "eos", "bos", "bos_eos", "published"]
 
 
 class Framed(NamedTuple):
@@ -31,6 +32,9 @@ class Frame:
 
     @classmethod
     def of(cls, tokenizer: Tokenizer, wrap: Wrap, *, token_types: bool) -> "Frame":
+        if wrap == "published":
+            own = Template.of(tokenizer.pipeline.post_processor)
+            return cls(wrap, own.opening, own.between, own.closing, token_types and own.has_types)
         roles, ids = tokenizer.pipeline.role_tokens(), tokenizer.pipeline.special_ids()
         if wrap.startswith("bos") and "bos" not in roles:
             raise InputError("The tokenizer has no token that opens a text. Add <s> to tokenizer.add_tokens.")
@@ -78,15 +82,19 @@ class _Model(Protocol):
 
 
 def frame_for(tokenizer: Tokenizer, model: _Model) -> Frame:
-    """The frame of a model's family, told from its settings."""
-    bos, eos = tokenizer.vocabulary.bos, tokenizer.vocabulary.eos
-    wrap: Wrap
-    if model.layout == "decoder":  # where one token both ends and opens, as in GPT-2, the custom is none
-        wrap = "none" if bos in (None, eos) else "bos"
-    else:
-        opens = model.layout == "encoder" or model.decoder_start == "eos"  # BART does, and T5 does not
-        wrap = "bos_eos" if opens and bos is not None else "eos"
+    """The frame that the model was published with, or else that of its family."""
+    is_published = tokenizer.pipeline.framed_layout == model.layout
+    wrap: Wrap = "published" if is_published else customary_wrap(tokenizer, model)
     return Frame.of(tokenizer, wrap, token_types=model.token_types > 1)
+
+
+def customary_wrap(tokenizer: Tokenizer, model: _Model) -> Wrap:
+    """That of a model's family, told from its settings."""
+    bos, eos = tokenizer.vocabulary.bos, tokenizer.vocabulary.eos
+    if model.layout == "decoder":  # where one token both ends and opens, as in GPT-2, the custom is none
+        return "none" if bos in (None, eos) else "bos"
+    opens = model.layout == "encoder" or model.decoder_start == "eos"  # BART does, and T5 does not
+    return "bos_eos" if opens and bos is not None else "eos"
 
 
 def _longest_first(sizes: list[int], room: int) -> list[int]:

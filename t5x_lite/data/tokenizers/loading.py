@@ -11,6 +11,7 @@ from t5x_lite.data.tokenizers.base import Tokenizer
 from t5x_lite.data.tokenizers.encoder import build_backend
 from t5x_lite.data.tokenizers.families import apply_config
 from t5x_lite.data.tokenizers.growing import add_sentinels, add_tokens
+from t5x_lite.data.tokenizers.own_frames import keep_own_frame
 from t5x_lite.data.tokenizers.pipeline import Json, Pipeline
 from t5x_lite.data.tokenizers.saving import FORMAT_KEY, FORMAT_VERSION
 from t5x_lite.data.tokenizers.settings import TokenizerSettings
@@ -38,6 +39,9 @@ def load_tokenizer(path: str | AnyPath) -> Tokenizer:
         pipeline = _read(place, file, config)
         apply_config(pipeline, config)
         _check(pipeline)
+        if file.name in MAIN_FILES:
+            model = _read_optional(place, "config.json")
+            keep_own_frame(pipeline, config, model, has_template=file.name == "tokenizer.json")
     except InputError:
         raise
     except Exception as error:  # the `tokenizers` library raises no narrower class
@@ -73,20 +77,21 @@ def _locate(path: str) -> tuple[str, Path]:
     raise InputError(f"{path} holds no tokenizer: none of {', '.join(MAIN_FILES)} is there.")
 
 
-def _read_configs(place: str, main_file: Path) -> Json:
-    def read(name: str) -> Json:
-        file = fetch(place, name)
-        return formats.read_json(file) if file else {}
+def _read_optional(place: str, name: str) -> Json:
+    file = fetch(place, name)
+    return formats.read_json(file) if file else {}
 
-    config = read("tokenizer_config.json")
+
+def _read_configs(place: str, main_file: Path) -> Json:
+    config = _read_optional(place, "tokenizer_config.json")
     if FORMAT_KEY in config:
         return config
     if "added_tokens_decoder" not in config:  # the older layout, in several files
-        config |= read("special_tokens_map.json")
+        config |= _read_optional(place, "special_tokens_map.json")
         if main_file.name != "tokenizer.json":
-            config["added_tokens"] = read("added_tokens.json")
+            config["added_tokens"] = _read_optional(place, "added_tokens.json")
     if not config.get("tokenizer_class"):
-        model = read("config.json")
+        model = _read_optional(place, "config.json")
         config |= {name: model.get(name) for name in ("tokenizer_class", "model_type")}
     return config
 

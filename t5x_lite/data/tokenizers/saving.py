@@ -10,6 +10,7 @@ from t5x_lite.storage.writing import write_whole
 
 FORMAT_KEY = "t5x_lite_format"
 FORMAT_VERSION = 1
+LAYOUT_KEY = "t5x_lite_framed_layout"
 
 
 def write_files(
@@ -27,6 +28,8 @@ def write_files(
         **{f"{role}_token": token for role, token in roles.items()},
         **(options or {}),
     }
+    if post_processor is None and pipeline.framed_layout:  # a run's copy has no config.json to tell by
+        post_processor, config[LAYOUT_KEY] = pipeline.post_processor, pipeline.framed_layout
     try:
         folder.mkdir(parents=True, exist_ok=True)
         # tokenizer.json comes last: a folder that has it is complete.

@@ -47,3 +47,34 @@ def test_cls_and_sep_win_where_they_frame_the_text(keys, expected, tmp_path):
     tokenizer.save(tmp_path / "copy")
     for each in (tokenizer, load_tokenizer(tmp_path / "copy")):
         assert framed(each, "encoder", "a", "b") == expected
+
+
+@pytest.mark.parametrize(
+    ("keys", "expected"),
+    [
+        ({"single": "$A"}, "a b"),
+        ({"single": "<s> $A", "pair": "<s> $A <s> $B"}, "<s> a <s> b"),
+        ({"single": "$A </s>", "pair": "$A </s> $B </s>"}, "a </s> b </s>"),
+        ({"single": "<s> $A </s>", "pair": "<s> $A </s> <s> $B </s>"}, "<s> a </s> <s> b </s>"),
+        ({"tokenizer_class": "GPT2Tokenizer"}, "a b"),
+        ({}, "<s> a <s> b"),
+        ({"add_bos_token": False, "add_eos_token": True}, "a </s> b </s>"),
+    ],
+)
+def test_a_decoder_keeps_its_published_frame_in_runs_too(keys, expected, tmp_path, caplog):
+    tokenizer = publish(tmp_path, model={"model_type": "llama"}, **keys, **ENDS)
+    tokenizer.save(tmp_path / "copy")
+    for each in (tokenizer, load_tokenizer(tmp_path / "copy")):
+        assert framed(each, "decoder", "a", "b") == expected
+    assert not caplog.messages
+
+
+def test_a_decoder_takes_no_frame_from_an_encoders_tokenizer(tmp_path):
+    tokenizer = publish(tmp_path, "[CLS] $A [SEP]", model={"model_type": "bert"})
+    assert framed(tokenizer, "decoder", "a") == "[CLS] a"
+
+
+def test_a_pair_template_that_cannot_be_followed_is_named(tmp_path, caplog):
+    tokenizer = publish(tmp_path, "$A </s>", "$A [SEP] $B </s>", {"model_type": "gpt2"}, **ENDS)
+    assert framed(tokenizer, "decoder", "a") == "a </s>"
+    assert "frames a pair of texts" in caplog.text

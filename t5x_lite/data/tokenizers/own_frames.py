@@ -1,0 +1,35 @@
+"""Tells when a published model is framed by its tokenizer's template, and not by its layout's custom."""
+
+import logging
+
+from t5x_lite.data.tokenizers.families import family_of
+from t5x_lite.data.tokenizers.pipeline import Json, Pipeline
+from t5x_lite.data.tokenizers.saving import LAYOUT_KEY
+from t5x_lite.data.tokenizers.templates import Template, post_processor_for
+
+logger = logging.getLogger(__name__)
+
+_DECODERS = ("openai-gpt", "gpt2", "gptj", "llama")
+
+
+def keep_own_frame(pipeline: Pipeline, config: Json, model: Json, *, has_template: bool) -> None:
+    """`model` is the config.json beside the tokenizer. Only a tokenizer.json can hold a template."""
+    pipeline.framed_layout = config.get(LAYOUT_KEY)
+    if model.get("model_type") not in _DECODERS:
+        return
+    pipeline.framed_layout = "decoder"
+    if not has_template:
+        roles = pipeline.role_tokens()
+        adds = {
+            "bos": config.get("add_bos_token", "llama" in family_of(config)),
+            "eos": config.get("add_eos_token"),
+        }
+        opening, closing = ([roles[role]] if adds[role] and role in roles else [] for role in adds)
+        pipeline.post_processor = post_processor_for(
+            opening, opening, closing, pipeline.ids(), has_types=False
+        )
+    if not Template.of(pipeline.post_processor).closes_both_alike:
+        logger.warning(
+            "The tokenizer frames a pair of texts in a way that is not followed here, so results on pairs "
+            "will differ from Transformers'. Single texts are framed as it says."
+        )

@@ -73,7 +73,9 @@ def require_own_head(model: Pretrained, objective: Mapping[str, Any], networks: 
 
 def _moved(held: Sequence[str], wanted: Sequence[str]) -> list[str]:
     old, new = ([folded(label) for label in labels] for labels in (held, wanted))
-    if all(map(str.isdecimal, old)) and set(old) != set(new):  # 0 to 4 may be renamed 1 to 5
+    if all(label.lstrip("+-").isdecimal() for label in old) and set(old) != set(
+        new
+    ):  # 0 to 4 may be renamed 1 to 5
         return []
     return [label for label, was, now in zip(wanted, old, new, strict=True) if now != was and now in old]
 

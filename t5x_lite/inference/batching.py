@@ -25,6 +25,12 @@ def last_position(settings: ModelSettings) -> int | None:
     return settings.max_positions - (settings.prompt_tokens or 0)
 
 
+def last_written(settings: ModelSettings) -> int | None:
+    """The same for the stack that writes. Behind an encoder, its attention is never one that has a last position."""
+    is_free = settings.layout == "encoder_decoder" and settings.positions != "learned"
+    return None if is_free else last_position(settings)
+
+
 def bucket(length: int, limit: int | None = None) -> int:
     """The first of 16, 32, 48, 64, 96, 128, 192... that holds `length`, so that few shapes are compiled."""
     step = max(16, _power_of_two(length) // 4)

@@ -13,7 +13,16 @@ from jax.sharding import Mesh
 
 from t5x_lite.data.vocabulary import Vocabulary
 from t5x_lite.errors import InputError, RunError
-from t5x_lite.inference.batching import Ids, bucket, by_length, last_position, on_mesh, padded_rows, prefixes
+from t5x_lite.inference.batching import (
+    Ids,
+    bucket,
+    by_length,
+    last_position,
+    last_written,
+    on_mesh,
+    padded_rows,
+    prefixes,
+)
 from t5x_lite.inference.beams import beam_search
 from t5x_lite.inference.cache import Cached, uncovered_part
 from t5x_lite.inference.few_rows import separate_layers
@@ -81,7 +90,7 @@ class Decoder:
 
     def room_after(self, source: Ids) -> int | None:
         """The most tokens that can follow it, if there is a limit. The last one is never read."""
-        longest = last_position(self._settings)
+        longest = last_written(self._settings)
         return longest if longest is None or self._has_encoder else longest - len(source) + 1
 
     def _decode(
@@ -106,7 +115,7 @@ class Decoder:
             if self._prefix:
                 batch["prefix"] = prefixes(lengths, both_ways, [number // copies for number in numbers])
             # What the batch holds is taken out of the options, since each set of those is compiled.
-            room = bucket(int(limits.max()), last_position(self._settings))
+            room = bucket(int(limits.max()), last_written(self._settings))
             shape = replace(search, max_new_tokens=room, min_new_tokens=0, seed=0)
             written, scores = self._run(bound, batch, search=shape)
             for row, number in enumerate(numbers):
@@ -124,7 +133,7 @@ class Decoder:
             source, start = Inputs(ids, lengths), getattr(self._vocabulary, self._settings.decoder_start)
             ids, lengths = jnp.full_like(ids[:, :1], start), jnp.ones_like(lengths)
         prompts = Prompts(ids, lengths, source, batch.get("prefix"), search.beams, search.max_new_tokens)
-        width = bucket(ids.shape[1] + prompts.room - 1, last_position(self._settings))
+        width = bucket(ids.shape[1] + prompts.room - 1, last_written(self._settings))
         stepper: Stepper = Cached(model, layers, prompts) if layers else WholeRows(model, prompts, width)
         rules = Rules(search, prompts, batch["limits"], batch["minimums"], self._vocabulary.size)
         if search.beams > 1:

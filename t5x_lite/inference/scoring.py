@@ -9,7 +9,15 @@ import numpy as np
 from jax.sharding import Mesh
 
 from t5x_lite.data.vocabulary import Vocabulary
-from t5x_lite.inference.batching import Ids, by_length, last_position, on_mesh, padded_rows, prefixes
+from t5x_lite.inference.batching import (
+    Ids,
+    by_length,
+    last_position,
+    last_written,
+    on_mesh,
+    padded_rows,
+    prefixes,
+)
 from t5x_lite.models.inputs import Inputs
 from t5x_lite.models.weights import Arrays, Networks
 
@@ -57,7 +65,7 @@ class Scorer:
         return {
             "ids": padded_rows(rows, longest)[0],
             "lengths": np.array([len(context) for context, _ in pairs], np.int32),
-            "targets": padded_rows([target for _, target in pairs], longest)[0],
+            "targets": padded_rows([target for _, target in pairs], last_written(self.settings))[0],
         }
 
     def _score(self, weights: Arrays, batch: Mapping[str, jax.Array]) -> tuple[jax.Array, jax.Array]:

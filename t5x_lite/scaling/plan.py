@@ -118,8 +118,9 @@ def _length_notes(experiment: Experiment, start: Progress) -> list[str]:
         )
     if (train := experiment.train).epochs:
         notes.append(
-            f"The steps in train.epochs={train.epochs:g} depend on the data, so the totals are for {train.steps:,}. "
-            "For a task, `t5x-lite prepare` counts them: give that count as --config.train.steps."
+            f"The steps in train.epochs={train.epochs:g} depend on the data, so the totals are for "
+            f"{max(train.steps - start.step, 0):,}. For a task, `t5x-lite prepare` counts them: give "
+            f"{'the step that the fork would end at' if start.step else 'that count'} as --config.train.steps."
         )
     return notes
 

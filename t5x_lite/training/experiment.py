@@ -115,7 +115,7 @@ class Experiment:
         return self.train.batch_size * self.data.length
 
     def last_step(self, start: Progress) -> int:
-        """That of a run by epochs is known only once its data is: see `RunData.experiment`."""
+        """That of a run by epochs is known only once its data is: see `RunData.settled`."""
         if self.train.tokens is None or self.train.epochs:
             return self.train.steps
         return start.step - (start.tokens - self.train.tokens) // self.tokens_per_step

@@ -110,6 +110,7 @@ def test_a_run_with_another_head_starts_a_new_one_and_says_so(task, is_kept, ran
     [
         (classify("relu"), classify("relu", ("nein", "maybe", "ja")), None),
         (classify("relu", ("0", "1")), classify("relu", ("1", "2")), None),
+        (classify("relu", ("-1", "0", "1")), classify("relu", ("0", "1", "2")), None),
         (classify("relu", ("0", "1")), classify("relu", ("1", "0")), "moves 1, 0"),
         (classify("relu"), classify("relu", ("ja", "maybe", "no")), "moves no"),
         (classify("relu"), classify("relu", None), "not for regression"),

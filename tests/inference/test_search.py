@@ -5,7 +5,7 @@ import pytest
 from t5x_lite.config.validate import build
 from t5x_lite.data.vocabulary import Vocabulary
 from t5x_lite.errors import InputError, RunError
-from t5x_lite.inference.batching import bucket, last_position
+from t5x_lite.inference.batching import bucket, last_position, last_written
 from t5x_lite.inference.decoder import Decoder
 from t5x_lite.inference.largest import largest
 from t5x_lite.inference.sampling import narrowed
@@ -131,3 +131,4 @@ def test_padding_stops_at_linformers_last_position():
     keys = {"layout": "encoder_decoder", "positions": "rotary", "max_positions": 40}
     assert bucket(35, last_position(small_settings(**keys))) == 48
     assert bucket(35, last_position(small_settings(**keys, attention="linformer", prompt_tokens=2))) == 38
+    assert last_written(small_settings(**keys, attention="linformer")) is None

@@ -129,6 +129,12 @@ def test_an_origin_is_recognized_after_the_project_has_moved(given, same):
     assert is_same_origin("/old/runs/a@4", given) == same
 
 
+def test_two_origins_that_are_both_there_are_told_apart_by_their_full_paths(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "v1" / "base").mkdir(parents=True)
+    assert not is_same_origin(f"{tmp_path}/v1/base@4", f"{tmp_path}/base")
+
+
 @pytest.mark.parametrize("origin", ["init_from", "fork_from"])
 def test_another_objective_takes_a_runs_choices_but_not_its_defaults(origin, source):
     run, electra = RunDirectory(source), small("electra:tiny", objective__mask_rate=0.25)

@@ -6,9 +6,13 @@ import numpy as np
 import pytest
 
 from t5x_lite.checkpoints.checkpoint import Progress
+from t5x_lite.data.labelled.tagged import Tagged
 from t5x_lite.data.tokenizers.frames import frame_for
 from t5x_lite.errors import InputError
+from t5x_lite.models.settings import ModelSettings
+from t5x_lite.objectives.tasks.tag import Tag
 from t5x_lite.training.feed.opening import open_for_scoring, open_for_training
+from t5x_lite.training.feed.records import with_labels_of
 from tests.labelled import sentences, small_task, write_classes, write_lines, write_pairs
 
 
@@ -143,8 +147,16 @@ def test_only_training_is_advised_to_list_more_labels(opened, tokenizer, classes
     keys = {"data__eval": str(numbered(tmp_path, "glad", "angry")), "objective__labels": ["glad", "sad"]}
     with pytest.raises(InputError, match=r"list all in objective\.labels"):
         opened(classes, **keys)
-    with pytest.raises(InputError, match=r"not one of glad, sad\. Mend or remove the row\.$"):
+    with pytest.raises(
+        InputError, match=r"not one of glad, sad\. Mend the row, or give the head's labels other names"
+    ):
         open_for_scoring(small_task("gpt2:tiny", "classify", classes, **keys), tokenizer, None)
+
+
+def test_a_head_is_kept_for_data_with_just_its_tags_though_one_kind_has_no_inner_tag():
+    tags = ("O", "S-NUM", "B-PER", "I-PER", "E-PER")
+    records = [Tagged(("a", "1", "b", "c", "d"), tags, "line 1")]
+    assert with_labels_of(records, Tag(), ModelSettings(), {"labels": tags}).label_names == tags
 
 
 def test_pairs_and_single_texts_do_not_mix_without_a_warning(opened, classes, tmp_path, caplog):

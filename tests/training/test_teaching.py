@@ -7,6 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from ml_collections import ConfigDict, config_dict
 
 from t5x_lite import train
 from t5x_lite.checkpoints.checkpoint import Progress
@@ -18,7 +19,7 @@ from t5x_lite.hub.opening import open_model
 from t5x_lite.scaling.cost import Outline, cost_of
 from t5x_lite.training.configure import config_for_model, load_config
 from t5x_lite.training.evaluate import evaluate
-from t5x_lite.training.origins.continuity import check_fork, check_resume
+from t5x_lite.training.origins.continuity import check_fork, check_resume, check_settled_fork
 from tests.labelled import WRITERS
 from tests.runs import arrays_of, assert_same_run, losses_of, small
 
@@ -205,6 +206,12 @@ def test_a_fork_without_the_teacher_keeps_the_task_and_the_order_of_its_labels(f
     keys = {"fork_from": str(run.path), "objective.name": "classify", "train.steps": 7}
     assert load_config(overrides=keys).objective == student.task
     check_fork(run, load_config(overrides=keys), Progress(6))
+    unset = load_config(overrides=keys | {"objective.labels": None})  # as a sweep's cooldown has it
+    check_fork(run, unset, Progress(6))
+    with pytest.raises(InputError, match="labels was"):
+        check_settled_fork(
+            run, replace(unset, objective=replace(unset.objective, labels=("a", "b"))), Progress(6)
+        )
     with pytest.raises(InputError, match=r"labels was \['pos', 'neg'\] and is now \['neg', 'pos'\]"):
         check_fork(run, load_config(overrides=keys | {"objective.labels": ["neg", "pos"]}), Progress(6))
 
@@ -236,6 +243,14 @@ def test_no_student_starts_from_a_teacher_whose_tuning_lies_outside_its_layers(m
     taught = described_teacher("gpt2:tiny", **{f"model__{method}": 2})
     with pytest.raises(InputError, match="whose adapters or prompt are no part of its layers"):
         small(**taught, objective__copy_layers=True)
+
+
+def test_without_a_teacher_a_required_key_may_still_come_from_a_later_layer():
+    required = ConfigDict({"objective": {"noise_density": config_dict.required_placeholder(float)}})
+    assert (
+        load_config("t5:tiny", required, overrides={"objective.noise_density": 0.2}).objective.noise_density
+        == 0.2
+    )
 
 
 def test_a_teacher_is_no_part_of_the_students_size():

@@ -162,7 +162,8 @@ def _find_target(columns: Columns, taken: list[str], settings: ReadSettings) -> 
     is_ordered = format_of(columns.path, settings) in ("csv", "tsv", "text")
     if not usual and not taken and len(others) == 2 and is_ordered:
         sources = [name for name in others if name in columns.among(_SOURCES)]
-        return others[0] if sources == others[1:] else others[1]
+        if sources != others[1:]:  # or else the names and the order disagree
+            return others[1]
     return columns.only(usual or others, "the target", "target_column")
 
 

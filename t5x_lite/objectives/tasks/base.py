@@ -1,7 +1,7 @@
 """The protocol that every task follows: record → pieces → outputs → prediction → score."""
 
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, fields
 from typing import Any, ClassVar, Generic, Protocol, Self, TypeVar
 
@@ -90,6 +90,10 @@ class Task(Objective, Generic[R]):
     def fitted_to(self, records: Sequence[R], model: ModelSettings) -> Self:
         """With the keys that were left at None and follow the data, such as `labels`. The run stores them."""
         return self
+
+    def labels_in(self, records: Sequence[R]) -> Collection[str]:
+        """Those of its labels that the records it was fitted to cannot do without."""
+        return self.label_names or ()
 
     def report_places(self, records: Sequence[R], source: str, *, is_given_order: bool) -> None:
         """Says how numbers are read as its labels. `is_given_order` if the user or a publisher ordered those."""

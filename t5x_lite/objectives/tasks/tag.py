@@ -58,10 +58,12 @@ class Tag(Task[Tagged]):
     def fitted_to(self, records: Sequence[Tagged], model: ModelSettings) -> Self:
         return replace(self, labels=self.labels or find_tags(records))
 
+    def labels_in(self, records: Sequence[Tagged]) -> set[str]:
+        return {tag for record in records for tag in record.tags}
+
     def report_places(self, records: Sequence[Tagged], source: str, *, is_given_order: bool) -> None:
         is_ours = not is_given_order and self._labels == in_tag_order(self._labels)
-        written = {tag for record in records for tag in record.tags}
-        report_places(self._labels, written, source, is_our_order=is_ours)
+        report_places(self._labels, self.labels_in(records), source, is_our_order=is_ours)
 
     def encode(self, records: Sequence[Tagged], tokenizer: Tokenizer, setup: Setup) -> Sequence[Encoding]:
         if setup.training and all(label.isdecimal() for label in self._labels):

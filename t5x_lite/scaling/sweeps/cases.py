@@ -67,6 +67,7 @@ class CaseOpener:
             fingerprints=data.fingerprints,
             group=_group(experiment, data.fingerprints),
             epochs_per_sequence=max(data.epochs(1).values()),
+            rows_before=data.rows_before,
         ), data.settled(start.origin)
 
     def _task_data(self, experiment: Experiment) -> RunData:

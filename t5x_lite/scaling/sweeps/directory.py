@@ -44,6 +44,7 @@ class Case:
     group: str  # the same for all cases whose losses compare
     epochs_per_sequence: float  # of the source that repeats most
     is_pinned: bool = False  # whether the sweep, not the user, gave its `init_from` or `fork_from` a step
+    rows_before: int = 0  # drawn from other data before a fork, and so in none of its epochs
 
     @property
     def first_step(self) -> int:

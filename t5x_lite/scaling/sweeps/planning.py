@@ -72,7 +72,7 @@ def plan_sweep(request: Request, directory: SweepDirectory, listener: Listener) 
 def figures_of(experiment: Experiment, case: Case) -> Figures:
     cost, start = cost_of(experiment, case.vocabulary_size), start_of(experiment)
     steps = experiment.last_step(start)
-    sequences = start.examples + (steps - start.step) * experiment.train.batch_size
+    sequences = start.examples - case.rows_before + (steps - start.step) * experiment.train.batch_size
     tokens = start.tokens + (steps - start.step) * experiment.tokens_per_step
     return Figures(
         d_model=experiment.model.d_model,

@@ -64,7 +64,7 @@ def with_labels_of(
     old, new = tuple(task_keys(suggested).get("labels") or ()), fresh.label_names
     if task.label_names or not old or not new:
         return fresh
-    are_named = {name.casefold() for name in new} <= {name.casefold() for name in old}
+    are_named = {name.casefold() for name in fresh.labels_in(records)} <= {name.casefold() for name in old}
     are_numbered = new == tuple(map(str, range(len(old))))
     if all(name.lstrip("+-").isdecimal() for name in old):  # 0 and 1 of five are not the 0 and 1 of two
         are_named, are_numbered = set(new) == set(old), False

@@ -48,7 +48,7 @@ class TaskData(RunData):
         # A label that data.eval alone has is a mistake, but one that the split happens to hold out is not.
         labelled = list(itertools.chain(*train.values())) if train and experiment.data.eval else every
         self.task = with_labels_of(labelled, task, experiment.model, suggested or {})
-        is_typed = bool(task.label_names) and not scoring
+        is_typed = bool(task.label_names) and not (scoring and experiment.data.eval)
         is_inherited = scoring or list(self.task.label_names or ()) == task_keys(suggested or {}).get(
             "labels"
         )
@@ -63,8 +63,8 @@ class TaskData(RunData):
             )
             self.held_out = self._encoded(some_of(held_out, experiment.eval.max_examples), "held-out")
         except UnknownLabelError as error:
-            mend = "Mend or remove the row." if scoring else "Mend the row, or list all in objective.labels."
-            raise InputError(f"{error} {mend}") from error
+            mend = "give the head's labels other names, in their order," if scoring else "list all"
+            raise InputError(f"{error} Mend the row, or {mend} in objective.labels.") from error
 
     def _report_places(
         self, experiment: Experiment, train: Records, held_out: Records, *, is_given_order: bool

@@ -122,15 +122,12 @@ def check_fork(source: RunDirectory, experiment: Experiment, progress: Progress)
     config, new = _trained_record(source).config, identity(experiment)
     old = new | flatten(config) | keys_of(config)  # a key that the source does not have is no change
     old |= {f"model.{name}": value for name, value in identity(build(ModelSettings, config["model"])).items()}
-    # A head's outputs mean their labels by their order.
-    old["objective.labels"], new["objective.labels"] = _labels(config), _labels(to_tree(experiment))
-    if differences := _differences(old, new, filter(_is_fixed_in_a_fork, new)):
-        raise InputError(
-            f"A fork keeps the architecture, labels, tokenizer and optimizer of {source.path}, but:"
-            f"{_indented(differences)}\nTo start from its weights alone, use init_from."
-        )
+    # Labels that are left to the data are compared once it is read.
+    old["objective.labels"] = _labels(config)
+    new["objective.labels"] = _labels(to_tree(experiment)) or _labels(config)
+    _refuse_in_a_fork(source, _differences(old, new, filter(_is_fixed_in_a_fork, new)))
     if not experiment.train.epochs:
-        check_fork_length(experiment, progress)
+        _check_fork_length(experiment, progress)
     changes = _differences(old, new, new)
     logger.info(
         f"Forking {source.path} at step {progress.step:,}{':' if changes else '.'}{_indented(changes)}"
@@ -139,7 +136,24 @@ def check_fork(source: RunDirectory, experiment: Experiment, progress: Progress)
         _warn_of_stretched_objective(experiment)
 
 
-def check_fork_length(experiment: Experiment, progress: Progress) -> None:
+def check_settled_fork(source: RunDirectory, experiment: Experiment, progress: Progress) -> None:
+    """With the keys that follow the data. A head's outputs mean their labels by their order."""
+    old, new = (
+        {"objective.labels": _labels(each)} for each in (source.read_record().config, to_tree(experiment))
+    )
+    _refuse_in_a_fork(source, _differences(old, new, new))
+    _check_fork_length(experiment, progress)
+
+
+def _refuse_in_a_fork(source: RunDirectory, differences: list[str]) -> None:
+    if differences:
+        raise InputError(
+            f"A fork keeps the architecture, labels, tokenizer and optimizer of {source.path}, but:"
+            f"{_indented(differences)}\nTo start from its weights alone, use init_from."
+        )
+
+
+def _check_fork_length(experiment: Experiment, progress: Progress) -> None:
     if experiment.last_step(progress) <= progress.step:
         raise InputError(
             f"The fork starts at step {progress.step:,}, after {progress.tokens:,} tokens, "

@@ -21,9 +21,9 @@ from t5x_lite.training.feed.opening import open_for_training
 from t5x_lite.training.feed.run_data import RunData
 from t5x_lite.training.origins.continuity import (
     check_fork,
-    check_fork_length,
     check_resume,
     check_same_data,
+    check_settled_fork,
     compare_fork_data,
     follows_data,
     rows_before_data,
@@ -89,7 +89,7 @@ class Start:
                 check_resume(self._source, data.settled(self.origin), self.progress, is_settled=True)
         elif self._source:
             data.rows_before = compare_fork_data(self._source, data.fingerprints, self.progress)
-            check_fork_length(data.settled(self.origin), self.progress)
+            check_settled_fork(self._source, data.settled(self.origin), self.progress)
         return data
 
     def state(self, program: Program, tokenizer: Tokenizer) -> TrainState:

@@ -30,7 +30,7 @@ def is_same_origin(stored: str | None, given: str | None) -> bool:
         return stored == given
     (old, old_step), (new, new_step) = split_step(stored), split_step(given)
     old_path, new_path = Path(old).expanduser(), Path(new).expanduser()
-    if new_path.is_relative_to(Path.cwd()):  # it may have been made absolute since the user named it
+    if new_path.is_relative_to(Path.cwd()) and not old_path.exists():  # the user may have named it so
         new_path = new_path.relative_to(Path.cwd())
     ends_alike = old_path.parts[-len(new_path.parts) :] == new_path.parts
     return new_step in (None, old_step) and (ends_alike or old_path.resolve() == new_path.resolve())

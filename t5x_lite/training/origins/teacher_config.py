@@ -77,6 +77,12 @@ def without_teacher(layers: Sequence[Layer]) -> list[Layer]:
 
 def _separated(layers: Sequence[Layer]) -> tuple[Tree | None, Tree]:
     """The keys of the wrapping objective, if any layer names one with a teacher, and those of its task."""
+    last = stack(layers).get("objective")
+    if not isinstance(last, Mapping):
+        return None, {}
+    replaced = (value.part for value in last.values() if isinstance(value, Leftover))
+    if not any(map(_own_keys, (str(last.get("name")), *replaced))):
+        return None, {}
     outer, inner, own = [], [], set[str]()
     for layer in layers:
         # Alone, another section may lack a key that it requires of a later layer.
@@ -90,8 +96,7 @@ def _separated(layers: Sequence[Layer]) -> tuple[Tree | None, Tree]:
         if not isinstance(task, Mapping | None):
             raise InputError(f"objective.task cannot be {task}. Set objective.task.name, or its other keys.")
         inner.append({"objective": {name: keys[name] for name in keys.keys() - own} | dict(task or {})})
-    wrapping = stack(outer).get("objective")
-    return (wrapping, stack(inner)["objective"]) if wrapping else (None, {})
+    return stack(outer)["objective"], stack(inner)["objective"]
 
 
 def _own_keys(name: str) -> set[str]:

@@ -51,7 +51,7 @@ def test_parallel_files_must_match(parallel, tmp_path):
     [
         ("deu.txt", "Go.\tGeh!\nA dog runs.\tEin Hund läuft.\n", {}),
         ("a.csv", "English,German\nGo.,Geh!\nA dog runs.,Ein Hund läuft.\n", {}),
-        ("a.csv", "headline,Article\nGeh!,Go.\nEin Hund läuft.,A dog runs.\n", {}),
+        ("a.csv", "headline,Article\nGeh!,Go.\nEin Hund läuft.,A dog runs.\n", {"target_column": "headline"}),
         ("a.csv", "question,context\nGo.,Geh!\nA dog runs.,Ein Hund läuft.\n", {}),
         ("a.csv", "id,target,source\n1,Geh!,Go.\n2,Ein Hund läuft.,A dog runs.\n", {}),
         (
@@ -64,6 +64,12 @@ def test_parallel_files_must_match(parallel, tmp_path):
 )
 def test_tables_and_records(tmp_path, name, content, keys):
     assert read(saved(tmp_path, name, content), **keys) == EXPECTED
+
+
+@pytest.mark.parametrize("header", ["headline,article", "passage,question"])
+def test_two_columns_whose_names_and_order_disagree_are_not_guessed(tmp_path, header):
+    with pytest.raises(InputError, match=r"holds the target. Name it with objective\.target_column"):
+        read(saved(tmp_path, "a.csv", f"{header}\nGo.,Geh!\nA dog runs.,Ein Hund läuft.\n"))
 
 
 def test_a_source_list_is_joined_and_a_target_list_holds_references(tmp_path):

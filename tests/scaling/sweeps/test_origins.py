@@ -8,6 +8,7 @@ import pytest
 from t5x_lite import InputError
 from t5x_lite.cli.main import main
 from t5x_lite.scaling.sweeps.directory import Outcome
+from tests.runs import write_text
 from tests.scaling.sweeps.sweeping import Instant, finish, planned, swept
 
 
@@ -65,3 +66,11 @@ def test_a_fork_costs_only_the_steps_after_it(tmp_path, finished_run, capsys):
     [run] = cost["runs"]
     assert run["tokens"] == 4 * 128 + 3 * 256
     assert cost["flops_to_train"] == cost["flops_as_separate_runs"] == pytest.approx(0.6 * run["flops"])
+
+
+def test_a_forks_epochs_count_only_its_own_data(tmp_path, finished_run):
+    other = write_text(tmp_path / "other.jsonl", seed=2)
+    keys = {"fork_from": f"{finished_run}@4", "sweep__grid": {"seed": [0]}}
+    plan = planned(tmp_path / "sweep", other, **keys)
+    [run], [case] = plan.asked, plan.manifest.cases
+    assert run.figures.epochs == pytest.approx((6 - 4) * 4 * case.epochs_per_sequence)

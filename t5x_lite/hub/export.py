@@ -16,6 +16,7 @@ from t5x_lite.data.tokenizers.base import Tokenizer
 from t5x_lite.data.tokenizers.export import export_tokenizer
 from t5x_lite.data.tokenizers.frames import Wrap, customary_wrap, frame_for
 from t5x_lite.data.tokenizers.loading import load_tokenizer
+from t5x_lite.data.tokenizers.templates import Template
 from t5x_lite.errors import InputError
 from t5x_lite.hub.export_folder import filled_whole, require_empty
 from t5x_lite.hub.families import FAMILIES
@@ -85,7 +86,7 @@ def export(
             export_tokenizer(
                 tokenizer,
                 folder,
-                wrap=_wrap(network, objectives, tokenizer),
+                wrap=_wrap(model, network, objectives, tokenizer),
                 max_length=network.match.settings.max_positions or model.config["data"]["length"],
                 token_types=network.settings.token_types > 1,
             )
@@ -144,10 +145,13 @@ def _objectives(objective: Json) -> set[str]:
     return {name for part in objective["parts"] for name in _objectives(part)}
 
 
-def _wrap(network: _Network, objectives: set[str], tokenizer: Tokenizer) -> Wrap:
+def _wrap(model: Pretrained, network: _Network, objectives: set[str], tokenizer: Tokenizer) -> Wrap:
     """The special tokens that the model saw around a text."""
     settings = network.settings
-    if network.match.head:
+    is_imported = isinstance(model, HubModel)  # its objective is only a suggestion
+    if is_imported and Template.of(tokenizer.pipeline.post_processor).adds_tokens:
+        return "published"
+    if is_imported or network.match.head:
         return frame_for(tokenizer, settings).wrap
     if "text_to_text" in objectives:
         return customary_wrap(tokenizer, settings)

@@ -3,10 +3,11 @@
 import logging
 from typing import Any
 
-import tokenizers
-
 from t5x_lite.data.downloads import fetch
+from t5x_lite.data.tokenizers.loading import load_tokenizer
+from t5x_lite.data.tokenizers.templates import Template
 from t5x_lite.data.vocabulary import Vocabulary
+from t5x_lite.errors import InputError
 from t5x_lite.hub.hub_model import HubModel
 from t5x_lite.hub.pretrained import Pretrained
 from t5x_lite.hub.prompt_form import prompt_keys
@@ -41,11 +42,11 @@ HABITS_FILE, HABITS_FORMAT = "generation.json", 1  # in the compressed copy of a
 
 
 def habits(model: Pretrained, vocabulary: Vocabulary) -> dict[str, Any]:
-    """The search's `options`, a decoder's `opening` and a task's `prompt`. Empty for a run of ours."""
+    """The search's `options`, the tokenizer's `opening` and a task's `prompt`. Empty for a run of ours."""
     layout = model.config["model"]["layout"]
     if isinstance(model, HubModel) and layout != "encoder":
         found = {"options": _options(model.reference, has_encoder=layout != "decoder")}
-        opening = {"opening": _opening(model.reference, vocabulary)} if layout == "decoder" else {}
+        opening = {} if (ids := _opening(model.reference, layout, vocabulary)) is None else {"opening": ids}
         prompt = {} if (keys := prompt_keys(model)) is None else {"prompt": keys}
         return {**found, **opening, **prompt}
     if not isinstance(model, RunModel) or not (file := fetch(str(model.run.path), HABITS_FILE)):
@@ -71,13 +72,12 @@ def _options(reference: str, *, has_encoder: bool) -> dict[str, Any]:
     return options
 
 
-def _opening(reference: str, vocabulary: Vocabulary) -> tuple[int, ...]:
-    """What its tokenizer puts before a decoder's text: LLaMA's <s>, but nothing for GPT-2."""
-    if vocabulary.bos is None:
-        return ()
-    if file := fetch(reference, "tokenizer.json"):
-        opens = tokenizers.Tokenizer.from_file(str(file)).encode("").ids[:1] == [vocabulary.bos]
-    else:
-        file = fetch(reference, "tokenizer_config.json")
-        opens = (read_json(file) if file else {}).get("add_bos_token", vocabulary.bos != vocabulary.eos)
-    return (vocabulary.bos,) if opens else ()
+def _opening(reference: str, layout: str, vocabulary: Vocabulary) -> tuple[int, ...] | None:
+    """What its tokenizer puts before a text: LLaMA's <s>, but nothing for GPT-2. None leaves it to the objective."""
+    try:
+        template = Template.of(load_tokenizer(reference).pipeline.post_processor)
+    except InputError:  # weights that were saved without a tokenizer
+        if layout != "decoder":
+            return None
+        return () if vocabulary.bos is None or vocabulary.bos == vocabulary.eos else (vocabulary.bos,)
+    return template.opening if layout == "decoder" or template.adds_tokens else None

@@ -115,6 +115,14 @@ def _framing(published: Mapping[str, Any], program: Program) -> Framing:
     if "prompt" in published:  # a template that the user gives goes over the export's
         task = objective if isinstance(objective, TextToText) else build(TextToText, published["prompt"])
         return task.framing(program.setup)
-    if "opening" in published:
-        return Framing(opening=tuple(published["opening"]))
-    return framing_of(objective, program.setup)
+    if "opening" not in published:
+        return framing_of(objective, program.setup)
+    opening = tuple(published["opening"])
+    if program.model.layout == "decoder":
+        return Framing(opening=opening)
+    framing = framing_of(objective, program.setup)
+    if isinstance(objective, TextToText) or any(
+        part.needs(program.setup).mode for _, part in objective.components()
+    ):
+        return framing  # no family suggests these, so the user chose them
+    return replace(framing, opening=opening, for_blanks=None)

@@ -1,8 +1,9 @@
-"""An export of a `text_to_text` model keeps the form of its prompts."""
+"""An export keeps the form of its prompts."""
 
 import json
 
 import pytest
+import tokenizers
 
 from t5x_lite.hub.export import export
 from t5x_lite.hub.opening import open_model
@@ -36,3 +37,31 @@ def test_generate_frames_as_the_run_does_after_any_number_of_exports(exported, t
     vocabulary = model.tokenizer.vocabulary
     assert model.framing == TextToText(template="summarize: ").framing(experiment.setup(vocabulary))
     assert (model.framing.before, model.framing.closing) == ("summarize: ", (vocabulary.eos,))
+
+
+def framed(folder):
+    return tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json")).encode("a").tokens
+
+
+@pytest.mark.parametrize(
+    ("family", "objective", "expected"),
+    [
+        ("llama", "prefix_lm", ["a"]),
+        ("t5", "denoising", ["<s>", "a", "</s>"]),
+        ("bart", "span_corruption", ["a", "</s>"]),
+    ],
+)
+def test_an_imported_folder_keeps_its_frame(family, objective, expected, random_model, tmp_path):
+    model = random_model(f"{family}:tiny")
+    model.config["objective"] = {"name": objective}
+    export(model, tmp_path / "first")
+    export(open_model(str(tmp_path / "first")), tmp_path / "again")
+    assert framed(tmp_path / "first") == framed(tmp_path / "again") == expected
+
+
+@pytest.mark.slow
+def test_generate_opens_an_encoders_text_as_the_export_does(exported):
+    _, folder = exported("t5:tiny", task=(("name", "denoising"),))
+    model, _ = load_for_inference(str(folder), overrides={"mesh.data": 1})
+    for prompt in ("a", "<extra_id_0>"):
+        assert model.framing.suited_to(prompt).opening == (model.tokenizer.vocabulary.bos,)

@@ -25,6 +25,8 @@ def export_tokenizer(
 
 
 def _template(tokenizer: Tokenizer, frame: Frame) -> Json:
+    if frame.wrap == "published" and tokenizer.pipeline.post_processor:
+        return tokenizer.pipeline.post_processor
     parts = frame.opening, frame.between, frame.closing
     opening, between, closing = ([tokenizer.piece(i) for i in part] for part in parts)
     ids = {tokenizer.piece(i): i for part in parts for i in part}

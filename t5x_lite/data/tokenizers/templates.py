@@ -24,6 +24,10 @@ class Template(NamedTuple):
         return cls(_ids(single[:place]), _ids(single[place:]), _slots(pair), any(pair.type_ids))
 
     @property
+    def adds_tokens(self) -> bool:
+        return bool(self.opening or self.closing)
+
+    @property
     def between(self) -> tuple[int, ...]:
         """What opens the second text of a pair."""
         rest = self.pair[len(self.opening) + 1 + len(self.closing) :]

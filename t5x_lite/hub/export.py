@@ -28,7 +28,16 @@ from t5x_lite.hub.links import EMBEDDING, HEAD, links
 from t5x_lite.hub.matching import Match, match
 from t5x_lite.hub.model_card import model_card
 from t5x_lite.hub.pretrained import Pretrained
-from t5x_lite.hub.prompt_form import CONFIG_KEY, prompt_forms, prompt_keys
+from t5x_lite.hub.prompt_form import (
+    CONFIG_KEY,
+    FORMS_KEY,
+    PLAIN,
+    always_opens,
+    objective_parts,
+    pretraining_forms,
+    prompt_forms,
+    prompt_keys,
+)
 from t5x_lite.hub.weight_files import write_weights
 from t5x_lite.models.generator import generator_settings
 from t5x_lite.models.settings import ModelSettings
@@ -37,7 +46,7 @@ from t5x_lite.wording import listed
 
 logger = logging.getLogger(__name__)
 
-_SEE_THE_PREFIX_WHOLE = {"prefix_lm", "span_corruption", "ul2"}
+_SEE_THE_PREFIX_WHOLE = {"prefix_lm", "span_corruption"}
 
 
 @dataclass(frozen=True)
@@ -65,23 +74,26 @@ def export(
             f"{model.reference} lacks these weights, and so does the export: {listed(sorted(lacking), 8)}."
         )
 
-    main, objectives = networks[""], _objectives(model.config["objective"])
+    main, objectives = networks[""], {part["name"] for part in objective_parts(model.config["objective"])}
     if main.settings.layout == "decoder" and objectives & _SEE_THE_PREFIX_WHOLE:
         logger.warning(
             "This decoder was trained to read its prompt both ways, and Transformers reads it one way."
         )
     if main.match.caveat:
         logger.warning(main.match.caveat)
-    prompt, forms = prompt_keys(model), []
-    if prompt is not None:
+    if (prompt := prompt_keys(model)) is not None:
         objectives |= {"text_to_text"}  # also if a teacher's objective wraps it, or it was exported before
         forms = prompt_forms(prompt, main.settings.layout, tokenizer)
-        if forms != ['"{source}"']:
-            logger.warning(f"In Transformers, write each prompt as in training: {' or '.join(forms)}.")
+        wording: Json = {CONFIG_KEY: prompt}
+    else:
+        forms = pretraining_forms(model, main.settings.layout, tokenizer)
+        wording = {FORMS_KEY: list(map(json.loads, forms))} if forms else {}
+    if forms and forms != PLAIN:
+        logger.warning(f"In Transformers, write each prompt as in training: {' or '.join(forms)}.")
     with filled_whole(out) as draft:
         for subfolder, network in networks.items():
             (folder := draft / subfolder).mkdir(exist_ok=True)
-            _write_configs(folder, network.match, dtype, prompt)
+            _write_configs(folder, network.match, dtype, wording)
             _write_weights(folder, model, network, dtype, shard_bytes)
             export_tokenizer(
                 tokenizer,
@@ -139,12 +151,6 @@ def _in_generator(name: str) -> str:
     return generator_name(name) if name.startswith("model.") else ""
 
 
-def _objectives(objective: Json) -> set[str]:
-    if objective["name"] != "mixture":
-        return {objective["name"]}
-    return {name for part in objective["parts"] for name in _objectives(part)}
-
-
 def _wrap(model: Pretrained, network: _Network, objectives: set[str], tokenizer: Tokenizer) -> Wrap:
     """The special tokens that the model saw around a text."""
     settings = network.settings
@@ -156,17 +162,15 @@ def _wrap(model: Pretrained, network: _Network, objectives: set[str], tokenizer:
     if "text_to_text" in objectives:
         return customary_wrap(tokenizer, settings)
     bos, eos = tokenizer.vocabulary.bos, tokenizer.vocabulary.eos
+    opens = always_opens(objective_parts(model.config["objective"]))
     if settings.layout == "decoder":  # where one token both ends and opens, as in GPT-2, the custom is none
-        return "bos" if "causal_lm" in objectives and bos not in (None, eos) else "none"
-    opens = settings.layout == "encoder" or "denoising" in objectives
-    return "bos_eos" if opens and bos is not None else "eos"
+        return "bos" if opens and bos not in (None, eos) else "none"
+    return "bos_eos" if (opens or settings.layout == "encoder") and bos is not None else "eos"
 
 
-def _write_configs(folder: Path, found: Match, dtype: str, prompt: Json | None) -> None:
+def _write_configs(folder: Path, found: Match, dtype: str, wording: Json) -> None:
     # Transformers renamed the key in 4.56.
-    configs = {"config.json": found.config | {"dtype": dtype, "torch_dtype": dtype}}
-    if prompt is not None:
-        configs["config.json"][CONFIG_KEY] = prompt
+    configs = {"config.json": found.config | {"dtype": dtype, "torch_dtype": dtype} | wording}
     if found.settings.layout != "encoder" and found.head is None:
         ids = {name: value for name, value in found.config.items() if name.endswith("_token_id")}
         if ids["bos_token_id"] is None:  # then the end of one document opened the next

@@ -1,4 +1,4 @@
-"""The form of a `text_to_text` model's prompts, which an export keeps in its config and shows in its card."""
+"""The form of a model's prompts, which an export keeps in its config and shows in its card."""
 
 import json
 
@@ -6,6 +6,7 @@ from t5x_lite.data.downloads import fetch
 from t5x_lite.data.labelled.glue import as_t5_words_it, glue_task
 from t5x_lite.data.labelled.pairs import apply_template, is_source_closed, with_placeholder
 from t5x_lite.data.tokenizers.base import Tokenizer
+from t5x_lite.data.tokenizers.specials import MODES
 from t5x_lite.errors import InputError
 from t5x_lite.hub.families.base import Json
 from t5x_lite.hub.families.tasks import task_keys
@@ -14,6 +15,8 @@ from t5x_lite.hub.pretrained import Pretrained
 from t5x_lite.hub.tensor_files import read_json
 
 CONFIG_KEY = "t5x_lite_prompt"
+FORMS_KEY = "t5x_lite_forms"
+PLAIN = ['"{source}"']
 _WORDING_KEYS = ("template", "glue")
 
 
@@ -50,3 +53,48 @@ def prompt_forms(keys: Json, layout: str, tokenizer: Tokenizer) -> list[str]:
             form += tokenizer.pipeline.role_tokens()["eos"]
         forms.append(json.dumps(form, ensure_ascii=False))
     return list(dict.fromkeys(forms))
+
+
+def objective_parts(objective: Json) -> list[Json]:
+    """The objectives that a mixture holds. UL2 has one for each of its modes."""
+    if objective["name"] == "mixture":
+        return [inner for part in objective["parts"] for inner in objective_parts(part)]
+    if objective["name"] != "ul2":
+        return [objective]
+    names = ("span_corruption", "span_corruption", "prefix_lm")
+    has_modes = objective.get("mode_tokens", True)
+    return [
+        {"name": name, "mode": mode if has_modes else None} for name, mode in zip(names, MODES, strict=True)
+    ]
+
+
+def always_opens(parts: list[Json]) -> bool:
+    """Whether every source began with <s>, so that the exported tokenizer can add it."""
+    names = {part["name"] for part in parts}
+    return bool(names & {"causal_lm", "denoising"}) and not names & {"span_corruption", "prefix_lm"}
+
+
+def pretraining_forms(model: Pretrained, layout: str, tokenizer: Tokenizer) -> list[str]:
+    """Like `prompt_forms`, with the special tokens that only some sources had. Empty if a bare text will do."""
+    if isinstance(model, HubModel):
+        return stored_forms(model)
+    if layout == "encoder":
+        return []
+    parts, roles = objective_parts(model.config["objective"]), tokenizer.pipeline.role_tokens()
+    # A decoder's tokenizer adds no token that also ends a text, as GPT-2's does.
+    bos = "" if layout == "decoder" and roles.get("bos") == roles["eos"] else roles.get("bos", "")
+    forms = []
+    for part in parts:
+        opening = part.get("mode") or (bos if always_opens([part]) and not always_opens(parts) else "")
+        closing = roles["eos"] if layout == "decoder" and part["name"] == "span_corruption" else ""
+        forms.append(json.dumps(f"{opening}{{source}}{closing}", ensure_ascii=False))
+    forms = list(dict.fromkeys(forms))
+    return [] if forms == PLAIN else forms
+
+
+def stored_forms(model: HubModel) -> list[str]:
+    file = fetch(model.reference, "config.json")
+    stored = (read_json(file).get(FORMS_KEY) if file else None) or []
+    if not isinstance(stored, list):
+        raise InputError(f"In the config.json of {model.reference}, {FORMS_KEY} should be a list.")
+    return [json.dumps(form, ensure_ascii=False) for form in stored]

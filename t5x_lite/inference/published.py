@@ -10,7 +10,7 @@ from t5x_lite.data.vocabulary import Vocabulary
 from t5x_lite.errors import InputError
 from t5x_lite.hub.hub_model import HubModel
 from t5x_lite.hub.pretrained import Pretrained
-from t5x_lite.hub.prompt_form import prompt_keys
+from t5x_lite.hub.prompt_form import prompt_keys, stored_forms
 from t5x_lite.hub.run_model import RunModel
 from t5x_lite.hub.tensor_files import read_json
 from t5x_lite.storage.manifests import check_format
@@ -48,6 +48,8 @@ def habits(model: Pretrained, vocabulary: Vocabulary) -> dict[str, Any]:
         found = {"options": _options(model.reference, has_encoder=layout != "decoder")}
         opening = {} if (ids := _opening(model.reference, layout, vocabulary)) is None else {"opening": ids}
         prompt = {} if (keys := prompt_keys(model)) is None else {"prompt": keys}
+        if forms := stored_forms(model):
+            logger.warning(f"For {model.reference}, write each prompt as in training: {' or '.join(forms)}.")
         return {**found, **opening, **prompt}
     if not isinstance(model, RunModel) or not (file := fetch(str(model.run.path), HABITS_FILE)):
         return {}

@@ -5,8 +5,10 @@ import json
 import pytest
 import tokenizers
 
+from t5x_lite.data.tokenizers.loading import load_tokenizer
 from t5x_lite.hub.export import export
 from t5x_lite.hub.opening import open_model
+from t5x_lite.inference.published import habits
 from t5x_lite.objectives.tasks.text_to_text import TextToText
 from t5x_lite.training.loading import load_for_inference
 
@@ -65,3 +67,37 @@ def test_generate_opens_an_encoders_text_as_the_export_does(exported):
     model, _ = load_for_inference(str(folder), overrides={"mesh.data": 1})
     for prompt in ("a", "<extra_id_0>"):
         assert model.framing.suited_to(prompt).opening == (model.tokenizer.vocabulary.bos,)
+
+
+@pytest.mark.parametrize(
+    ("family", "objective", "forms"),
+    [
+        ("t5", {"name": "ul2"}, ["[NLU]{source}", "[NLG]{source}", "[S2S]{source}"]),
+        ("t5", {"name": "ul2", "mode_tokens": False}, []),
+        ("t5", {"name": "prefix_lm", "mode": "[S2S]"}, ["[S2S]{source}"]),
+        ("llama", {"name": "ul2"}, ["[NLU]{source}</s>", "[NLG]{source}</s>", "[S2S]{source}"]),
+        ("llama", {"name": "span_corruption"}, ["{source}</s>"]),
+        (
+            "llama",
+            {"name": "mixture", "parts": [{"name": "causal_lm"}, {"name": "prefix_lm", "mode": "[S2S]"}]},
+            ["<s>{source}", "[S2S]{source}"],
+        ),
+    ],
+)
+def test_what_the_tokenizer_cannot_add_is_spelled_out(
+    family, objective, forms, random_model, tmp_path, caplog
+):
+    model, forms = random_model(f"{family}:tiny"), [json.dumps(form) for form in forms]
+    model.config["objective"] = objective
+    export(model, tmp_path / "first")
+    imported = open_model(str(tmp_path / "first"))
+    export(imported, tmp_path / "again")
+    habits(imported, load_tokenizer(model.tokenizer_path).vocabulary)
+    told = [
+        message.partition("as in training: ")[2] for message in caplog.messages if "in training" in message
+    ]
+    assert told == ([" or ".join(forms) + "."] * 3 if forms else [])
+    for folder in (tmp_path / "first", tmp_path / "again"):
+        card = (folder / "README.md").read_text().splitlines()
+        assert [line.strip() for line in card if "{source}" in line] == forms
+        assert framed(folder) == (["a", "</s>"] if family == "t5" else ["a"])

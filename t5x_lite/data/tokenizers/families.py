@@ -3,6 +3,7 @@
 from t5x_lite.data.tokenizers import recipes
 from t5x_lite.data.tokenizers.formats import token_name
 from t5x_lite.data.tokenizers.growing import add_sentinels
+from t5x_lite.data.tokenizers.options import apply_options
 from t5x_lite.data.tokenizers.pipeline import Json, Pipeline, added_token
 from t5x_lite.data.tokenizers.specials import ROLE_NAMES
 from t5x_lite.data.tokenizers.templates import Template
@@ -17,11 +18,7 @@ def apply_config(pipeline: Pipeline, config: Json) -> None:
     family = family_of(config)
     if pipeline.model["type"] == "Unigram" and family in ("t5", "mt5", "albert", "xlmroberta"):
         _as_unigram_family(pipeline, family, config)
-    elif pipeline.model["type"] == "WordPiece" and "do_lower_case" in config:
-        pipeline.normalizer = [
-            step | {"lowercase": config["do_lower_case"]} if step["type"] == "BertNormalizer" else step
-            for step in pipeline.normalizer
-        ]
+    apply_options(pipeline, family, config)
     _add_listed_tokens(pipeline, config)
     if family == "debertav2":
         pipeline.add_specials(["[MASK]"])  # its SentencePiece file has none

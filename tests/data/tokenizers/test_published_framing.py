@@ -9,6 +9,7 @@ from tokenizers.processors import TemplateProcessing
 
 from t5x_lite.data.tokenizers.frames import frame_for
 from t5x_lite.data.tokenizers.loading import load_tokenizer
+from tests.data.tokenizers.samples import T5_OPTIONS, sentencepiece_file, trained
 
 WORDS = ["<s>", "</s>", "[PAD]", "[UNK]", "[CLS]", "[SEP]", "a", "b", "e", "é", "中", "文", "##文"]
 IDS = {word: i for i, word in enumerate(WORDS)}
@@ -78,3 +79,38 @@ def test_a_pair_template_that_cannot_be_followed_is_named(tmp_path, caplog):
     tokenizer = publish(tmp_path, "$A </s>", "$A [SEP] $B </s>", {"model_type": "gpt2"}, **ENDS)
     assert framed(tokenizer, "decoder", "a") == "a </s>"
     assert "frames a pair of texts" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("keys", "expected"),
+    [
+        ({}, "e 中 文"),
+        ({"strip_accents": False}, "é 中 文"),
+        ({"tokenize_chinese_chars": False}, "e 中 ##文"),
+    ],
+)
+def test_berts_options_go_over_its_file(keys, expected, tmp_path):
+    tokenizer = publish(tmp_path, "[CLS] $A [SEP]", **keys)
+    assert " ".join(map(tokenizer.piece, tokenizer.encode("é 中文"))) == expected
+
+
+def configured(folder, **config):
+    (folder / "tokenizer_config.json").write_text(json.dumps(config))
+    return load_tokenizer(folder)
+
+
+def test_gpt2s_prefix_space_goes_over_its_file(tmp_path):
+    trained("byte_bpe").save(tmp_path)
+    tokenizer = configured(tmp_path, tokenizer_class="GPT2Tokenizer", add_prefix_space=True)
+    assert tokenizer.encode("kalo mine") == trained("byte_bpe").encode(" kalo mine")
+
+
+def test_options_go_over_a_sentencepiece_file_or_are_named(tmp_path, caplog):
+    theirs = sentencepiece_file(tmp_path / "spm.model", **T5_OPTIONS)
+    tokenizer = configured(
+        tmp_path, tokenizer_class="DebertaV2Tokenizer", do_lower_case=True, split_by_punct=True
+    )
+    assert tokenizer.encode("Kalo,mine Ruti.") == theirs.encode("kalo , mine ruti .")
+    assert not caplog.messages
+    configured(tmp_path, tokenizer_class="T5Tokenizer", add_prefix_space=False)
+    assert "add_prefix_space" in caplog.text

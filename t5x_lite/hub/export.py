@@ -157,7 +157,8 @@ def _wrap(model: Pretrained, network: _Network, objectives: set[str], tokenizer:
     is_imported = isinstance(model, HubModel)  # its objective is only a suggestion
     if is_imported and Template.of(tokenizer.pipeline.post_processor).adds_tokens:
         return "published"
-    if is_imported or network.match.head:
+    saw_no_pairs = settings.layout == "encoder" and not objectives & {"mlm_nsp", "mlm_sop"}
+    if is_imported or network.match.head or saw_no_pairs:
         return frame_for(tokenizer, settings).wrap
     if "text_to_text" in objectives:
         return customary_wrap(tokenizer, settings)

@@ -41,8 +41,9 @@ class Frame:
         opening = (ids[roles["bos"]],) if wrap.startswith("bos") else ()
         closing = (ids[roles["eos"]],) if wrap.endswith("eos") else ()
         # RoBERTa, XLM-R and BART, whose <s> is id 0, were trained with two end tokens between a pair.
+        # A model with segment types has one, as in mlm_nsp and mlm_sop.
         doubles_separator = bool(closing) and opening == (0,) and roles["bos"] == "<s>"
-        between = closing if doubles_separator else () if closing else opening
+        between = closing if doubles_separator and not token_types else () if closing else opening
         return cls(wrap, opening, between, closing, token_types)
 
     def overhead(self, texts: int) -> int:

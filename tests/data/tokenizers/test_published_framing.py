@@ -114,3 +114,24 @@ def test_options_go_over_a_sentencepiece_file_or_are_named(tmp_path, caplog):
     assert not caplog.messages
     configured(tmp_path, tokenizer_class="T5Tokenizer", add_prefix_space=False)
     assert "add_prefix_space" in caplog.text
+
+
+@pytest.mark.parametrize("has_template", [True, False])
+@pytest.mark.parametrize(
+    ("published_types", "token_types", "expected", "types"),
+    [
+        (1, 1, "<s> a </s> </s> b </s>", [0] * 6),
+        (1, 2, "<s> a </s> b </s>", [0, 0, 0, 1, 1]),  # as mlm_nsp and mlm_sop lay a pair out
+        (2, 2, "<s> a </s> </s> b </s>", [0] * 6),  # RobertaConfig's default, with a row that is never used
+    ],
+)
+def test_segment_types_take_the_place_of_a_second_separator(
+    has_template, published_types, token_types, expected, types, tmp_path
+):
+    template = ("<s> $A </s>", "<s> $A </s> </s> $B </s>") if has_template else ()
+    model = {"model_type": "roberta", "type_vocab_size": published_types}
+    publish(tmp_path, *template, model=model, **ENDS).save(tmp_path / "copy")
+    for tokenizer in (load_tokenizer(tmp_path), load_tokenizer(tmp_path / "copy")):
+        assert framed(tokenizer, "encoder", "a", "b", token_types=token_types) == expected
+        frame = frame_for(tokenizer, SimpleNamespace(layout="encoder", token_types=token_types))
+        assert frame.fit(tokenizer.encode_batch("ab"), 16).types.tolist() == types

@@ -9,7 +9,7 @@ from t5x_lite.data.tokenizers.templates import Template, post_processor_for
 
 logger = logging.getLogger(__name__)
 
-_DECODERS = ("openai-gpt", "gpt2", "gptj", "llama")
+_DECODERS = ("openaigpt", "gpt2", "gptj", "llama")
 _ROBERTAS = ("roberta", "xlm-roberta", "longformer")
 
 
@@ -18,7 +18,7 @@ def keep_own_frame(pipeline: Pipeline, config: Json, model: Json, *, has_templat
     pipeline.framed_layout = config.get(LAYOUT_KEY)
     if model.get("model_type") in _ROBERTAS and model.get("type_vocab_size", 2) > 1:
         _keep_two_separators(pipeline, has_template=has_template)
-    if model.get("model_type") not in _DECODERS:
+    if (family_of({"model_type": model.get("model_type")}) or family_of(config)) not in _DECODERS:
         return
     pipeline.framed_layout = "decoder"
     if not has_template:

@@ -35,7 +35,7 @@ class Pipeline:
         if model["type"] == "BPE":
             model["dropout"] = None  # it would make the ids random
             model["merges"] = [pair.split(" ") if isinstance(pair, str) else pair for pair in model["merges"]]
-        steps = {stage: _flatten(content.get(stage), name) for stage, name in _STEP_LISTS.items()}
+        steps: Json = {stage: _flatten(content.get(stage), name) for stage, name in _STEP_LISTS.items()}
         added = [added_token(**token) for token in content.get("added_tokens") or []]
         return cls(model=model, added=added, roles={}, post_processor=content.get("post_processor"), **steps)
 

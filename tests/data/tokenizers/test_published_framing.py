@@ -70,6 +70,11 @@ def test_a_decoder_keeps_its_published_frame_in_runs_too(keys, expected, tmp_pat
     assert not caplog.messages
 
 
+def test_a_decoders_tokenizer_is_known_by_its_class_with_no_model_beside_it(tmp_path):
+    tokenizer = publish(tmp_path, "$A", tokenizer_class="GPT2TokenizerFast", **ENDS)
+    assert framed(tokenizer, "decoder", "a") == "a"
+
+
 def test_a_decoder_takes_no_frame_from_an_encoders_tokenizer(tmp_path):
     tokenizer = publish(tmp_path, "[CLS] $A [SEP]", model={"model_type": "bert"})
     assert framed(tokenizer, "decoder", "a") == "[CLS] a"

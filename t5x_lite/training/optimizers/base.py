@@ -56,14 +56,14 @@ class Optimizer(ABC):
 
     def rate(self, done: jax.Array, total: int) -> jax.Array:
         """The learning rate after `done` of `total` steps. Neither the first step nor the last is wasted at 0."""
-        warmup = max(self.warmup(total), 1)
+        start = self.decay_start(total)
+        # Hidden from the compiler, so that runs of any length get one program, and round alike.
+        lengths = jnp.array([max(self.warmup(total), 1), start, max(total - start, 1)], jnp.float32)
+        warmup, decay_start, decay = jax.lax.optimization_barrier(lengths)
         rise = self.warmup_from + (1 - self.warmup_from) * jnp.minimum((done + 1) / warmup, 1)
         if self.schedule == "inverse_sqrt":
             return self.learning_rate * rise * jax.lax.rsqrt(jnp.maximum((done + 1) / warmup, 1))
-        start = self.decay_start(total)
-        fallen = (
-            0.0 if self.schedule == "constant" else jnp.clip((done - start) / max(total - start, 1), 0, 1)
-        )
+        fallen = 0.0 if self.schedule == "constant" else jnp.clip((done - decay_start) / decay, 0, 1)
         if self.schedule == "cosine":
             fallen = (1 - jnp.cos(jnp.pi * fallen)) / 2
         return self.learning_rate * rise * (1 - (1 - self.decay_to) * fallen)

@@ -23,13 +23,12 @@ from t5x_lite.hub.families import FAMILIES
 from t5x_lite.hub.families.base import Family, Json
 from t5x_lite.hub.families.electra import GENERATOR, generator_name
 from t5x_lite.hub.families.tasks import TaskHead
-from t5x_lite.hub.hub_model import HubModel
+from t5x_lite.hub.hub_model import PROMPT_KEY, HubModel
 from t5x_lite.hub.links import EMBEDDING, HEAD, links
 from t5x_lite.hub.matching import Match, match
 from t5x_lite.hub.model_card import model_card
 from t5x_lite.hub.pretrained import Pretrained
 from t5x_lite.hub.prompt_form import (
-    CONFIG_KEY,
     FORMS_KEY,
     PLAIN,
     always_opens,
@@ -82,9 +81,9 @@ def export(
     if main.match.caveat:
         logger.warning(main.match.caveat)
     if (prompt := prompt_keys(model)) is not None:
-        objectives |= {"text_to_text"}  # also if a teacher's objective wraps it, or it was exported before
+        objectives |= {"text_to_text"}  # also if a teacher's objective wraps it
         forms = prompt_forms(prompt, main.settings.layout, tokenizer)
-        wording: Json = {CONFIG_KEY: prompt}
+        wording: Json = {PROMPT_KEY: prompt}
     else:
         forms = pretraining_forms(model, main.settings.layout, tokenizer)
         wording = {FORMS_KEY: list(map(json.loads, forms))} if forms else {}

@@ -12,11 +12,13 @@ from t5x_lite.hub.families.base import Json, called_for
 from t5x_lite.hub.families.electra import GENERATOR, generator_name
 from t5x_lite.hub.pretrained import Pretrained
 from t5x_lite.hub.published import Published, open_published
-from t5x_lite.hub.tensor_files import Tensor
+from t5x_lite.hub.tensor_files import Tensor, read_json
 from t5x_lite.models.generator import generator_settings
 from t5x_lite.models.settings import TRAINING_KEYS
 from t5x_lite.models.weights import Arrays
 
+PROMPT_KEY = "t5x_lite_prompt"  # in an export's config.json
+WORDING_KEYS = ("template", "glue")
 _LONGEST_SUGGESTED = 512  # a model's whole context is rarely what fits in memory at the default batch
 
 
@@ -27,7 +29,7 @@ class HubModel(Pretrained):
         self.family = model.family
         self._tensors = model.unused | model.weights
         suggested = {"name": called_for(self.family.objectives, model.weights)}
-        objective: Json = model.head.objective if model.head else suggested
+        objective: Json = model.head.objective if model.head else _exported_task(reference) or suggested
         if "detector.output.kernel" in model.weights and fetch(reference, f"{GENERATOR}/config.json"):
             generator = open_published(reference, f"{GENERATOR}/")
             objective["generator_size"] = _generator_size(model, generator, reference)
@@ -45,6 +47,16 @@ class HubModel(Pretrained):
 
     def read(self, shardings: Mapping[str, jax.sharding.Sharding]) -> Arrays:
         return {name: _onto_shards(self._tensors[name], sharding) for name, sharding in shardings.items()}
+
+
+def _exported_task(reference: str) -> Json | None:
+    """If it is our export of a `text_to_text` run, that task, with the keys that word its prompts."""
+    file = fetch(reference, "config.json")
+    if (stored := read_json(file).get(PROMPT_KEY) if file else None) is None:
+        return None
+    if not isinstance(stored, dict):
+        raise InputError(f"In the config.json of {reference}, {PROMPT_KEY} should be an object.")
+    return {"name": "text_to_text"} | {name: stored.get(name) for name in (*WORDING_KEYS, "by_source")}
 
 
 def _generator_size(model: Published, generator: Published, reference: str) -> float:

@@ -10,41 +10,33 @@ from t5x_lite.data.tokenizers.specials import MODES
 from t5x_lite.errors import InputError
 from t5x_lite.hub.families.base import Json
 from t5x_lite.hub.families.tasks import task_keys
-from t5x_lite.hub.hub_model import HubModel
+from t5x_lite.hub.hub_model import WORDING_KEYS, HubModel
 from t5x_lite.hub.pretrained import Pretrained
 from t5x_lite.hub.tensor_files import read_json
 
-CONFIG_KEY = "t5x_lite_prompt"
 FORMS_KEY = "t5x_lite_forms"
 PLAIN = ['"{source}"']
-_WORDING_KEYS = ("template", "glue")
 
 
 def prompt_keys(model: Pretrained) -> Json | None:
     """The keys of `text_to_text` that word a prompt. None for a model that was not trained on that task."""
-    if isinstance(model, HubModel):
-        file = fetch(model.reference, "config.json")
-        stored = read_json(file).get(CONFIG_KEY) if file else None
-        if not isinstance(stored, dict | None):
-            raise InputError(f"In the config.json of {model.reference}, {CONFIG_KEY} should be an object.")
-        return stored
     task = task_keys(model.config["objective"])
     if task.get("name") != "text_to_text":
         return None
     by_source = {
-        source: {name: keys[name] for name in _WORDING_KEYS if name in keys}
+        source: {name: keys[name] for name in WORDING_KEYS if name in keys}
         for source, keys in (task.get("by_source") or {}).items()
     }
     if by_source and isinstance(trained := model.config["data"].get("train"), dict):
         by_source = {source: {} for source in trained} | by_source
-    return {name: task.get(name) for name in _WORDING_KEYS} | {"by_source": by_source or None}
+    return {name: task.get(name) for name in WORDING_KEYS} | {"by_source": by_source or None}
 
 
 def prompt_forms(keys: Json, layout: str, tokenizer: Tokenizer) -> list[str]:
     """What to give the exported tokenizer, as JSON strings so that spaces show. It closes only an encoder's text."""
     forms = []
     for own in (keys.get("by_source") or {"": {}}).values():
-        template, glue = ((keys | own).get(name) for name in _WORDING_KEYS)
+        template, glue = ((keys | own).get(name) for name in WORDING_KEYS)
         form = with_placeholder(template)
         if glue:
             texts = [f"{{{field}}}" for field in glue_task(glue).fields]

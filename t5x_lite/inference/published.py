@@ -10,7 +10,7 @@ from t5x_lite.data.vocabulary import Vocabulary
 from t5x_lite.errors import InputError
 from t5x_lite.hub.hub_model import HubModel
 from t5x_lite.hub.pretrained import Pretrained
-from t5x_lite.hub.prompt_form import prompt_keys, stored_forms
+from t5x_lite.hub.prompt_form import stored_forms
 from t5x_lite.hub.run_model import RunModel
 from t5x_lite.hub.tensor_files import read_json
 from t5x_lite.storage.manifests import check_format
@@ -42,15 +42,14 @@ HABITS_FILE, HABITS_FORMAT = "generation.json", 1  # in the compressed copy of a
 
 
 def habits(model: Pretrained, vocabulary: Vocabulary) -> dict[str, Any]:
-    """The search's `options`, the tokenizer's `opening` and a task's `prompt`. Empty for a run of ours."""
+    """The search's `options` and the tokenizer's `opening`. Empty for a run of ours."""
     layout = model.config["model"]["layout"]
     if isinstance(model, HubModel) and layout != "encoder":
         found = {"options": _options(model.reference, has_encoder=layout != "decoder")}
         opening = {} if (ids := _opening(model.reference, layout, vocabulary)) is None else {"opening": ids}
-        prompt = {} if (keys := prompt_keys(model)) is None else {"prompt": keys}
         if forms := stored_forms(model):
             logger.warning(f"For {model.reference}, write each prompt as in training: {' or '.join(forms)}.")
-        return {**found, **opening, **prompt}
+        return {**found, **opening}
     if not isinstance(model, RunModel) or not (file := fetch(str(model.run.path), HABITS_FILE)):
         return {}
     stored = read_json(file)

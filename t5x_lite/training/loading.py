@@ -9,7 +9,7 @@ from typing import Any
 import jax
 
 from t5x_lite.checkpoints.checkpoint import Progress
-from t5x_lite.config.validate import build, to_tree
+from t5x_lite.config.validate import to_tree
 from t5x_lite.hub.opening import open_model
 from t5x_lite.hub.pretrained import Pretrained
 from t5x_lite.hub.run_model import RunModel
@@ -112,17 +112,12 @@ def _runnable(source: Pretrained, program: Program) -> Networks:
 
 def _framing(published: Mapping[str, Any], program: Program) -> Framing:
     objective = program.experiment.objective
-    if "prompt" in published:  # a template that the user gives goes over the export's
-        task = objective if isinstance(objective, TextToText) else build(TextToText, published["prompt"])
-        return task.framing(program.setup)
-    if "opening" not in published:
+    if "opening" not in published or isinstance(objective, TextToText):
         return framing_of(objective, program.setup)
     opening = tuple(published["opening"])
     if program.model.layout == "decoder":
         return Framing(opening=opening)
     framing = framing_of(objective, program.setup)
-    if isinstance(objective, TextToText) or any(
-        part.needs(program.setup).mode for _, part in objective.components()
-    ):
-        return framing  # no family suggests these, so the user chose them
+    if any(part.needs(program.setup).mode for _, part in objective.components()):
+        return framing  # no family suggests a mode, so the user chose it
     return replace(framing, opening=opening, for_blanks=None)

@@ -10,6 +10,7 @@ from t5x_lite.hub.export import export
 from t5x_lite.hub.opening import open_model
 from t5x_lite.inference.published import habits
 from t5x_lite.objectives.tasks.text_to_text import TextToText
+from t5x_lite.training.configure import config_for_model
 from t5x_lite.training.loading import load_for_inference
 
 
@@ -39,6 +40,8 @@ def test_generate_frames_as_the_run_does_after_any_number_of_exports(exported, t
     vocabulary = model.tokenizer.vocabulary
     assert model.framing == TextToText(template="summarize: ").framing(experiment.setup(vocabulary))
     assert (model.framing.before, model.framing.closing) == ("summarize: ", (vocabulary.eos,))
+    scored = config_for_model(open_model(str(folder)), ["finetune/text_to_text"], {"data.length": 32})
+    assert scored.task.template == "summarize: "
 
 
 def framed(folder):

@@ -48,6 +48,19 @@ def framed_texts(
     return [row if len(row.ids) else row._replace(ids=end, types=np.zeros_like(end)) for row in rows]
 
 
+def rows_to_label(
+    inputs: Iterable[Sequence[str]], tokenizer: Tokenizer, model: ModelSettings, length: int
+) -> list[Framed]:
+    """As in Transformers, a decoder is read at its last token that is not padding, which </s> may double as."""
+
+    def unpadded(row: Framed) -> Framed:
+        stop = np.flatnonzero(row.ids != tokenizer.vocabulary.pad).max(initial=0) + 1
+        return row._replace(ids=row.ids[:stop], types=row.types[:stop])
+
+    rows = framed_texts(inputs, tokenizer, model, length)
+    return list(map(unpadded, rows)) if model.layout == "decoder" else rows
+
+
 def encode_with_specials(text: str, tokenizer: Tokenizer) -> list[int]:
     """Like `tokenizer.encode`, but a special token's name, such as <mask> or <extra_id_0>, stands for it."""
     vocabulary = tokenizer.vocabulary

@@ -9,6 +9,7 @@ from tokenizers.processors import TemplateProcessing
 
 from t5x_lite.data.tokenizers.frames import frame_for
 from t5x_lite.data.tokenizers.loading import load_tokenizer
+from t5x_lite.inference.framing import rows_to_label
 from tests.data.tokenizers.samples import T5_OPTIONS, sentencepiece_file, trained
 
 WORDS = ["<s>", "</s>", "[PAD]", "[UNK]", "[CLS]", "[SEP]", "a", "b", "e", "é", "中", "文", "##文"]
@@ -68,6 +69,13 @@ def test_a_decoder_keeps_its_published_frame_in_runs_too(keys, expected, tmp_pat
     for each in (tokenizer, load_tokenizer(tmp_path / "copy")):
         assert framed(each, "decoder", "a", "b") == expected
     assert not caplog.messages
+
+
+@pytest.mark.parametrize(("pad", "expected"), [("</s>", "<s> a"), ("[PAD]", "<s> a </s>")])
+def test_a_decoder_is_labelled_at_its_last_token_that_is_not_padding(pad, expected, tmp_path):
+    tokenizer = publish(tmp_path, "<s> $A </s>", model={"model_type": "llama"}, pad_token=pad, **ENDS)
+    [row] = rows_to_label([["a"]], tokenizer, SimpleNamespace(layout="decoder", token_types=0), 16)
+    assert " ".join(map(tokenizer.piece, row.ids)) == expected
 
 
 def test_a_decoders_tokenizer_is_known_by_its_class_with_no_model_beside_it(tmp_path):

@@ -23,7 +23,7 @@ from t5x_lite.hub.families import FAMILIES
 from t5x_lite.hub.families.base import Family, Json
 from t5x_lite.hub.families.electra import GENERATOR, generator_name
 from t5x_lite.hub.families.tasks import TaskHead
-from t5x_lite.hub.hub_model import PROMPT_KEY, HubModel
+from t5x_lite.hub.hub_model import TASK_KEY, HubModel
 from t5x_lite.hub.links import EMBEDDING, HEAD, links
 from t5x_lite.hub.matching import Match, match
 from t5x_lite.hub.model_card import model_card
@@ -32,10 +32,10 @@ from t5x_lite.hub.prompt_form import (
     FORMS_KEY,
     PLAIN,
     always_opens,
+    kept_task,
     objective_parts,
     pretraining_forms,
     prompt_forms,
-    prompt_keys,
 )
 from t5x_lite.hub.weight_files import write_weights
 from t5x_lite.models.generator import generator_settings
@@ -80,10 +80,10 @@ def export(
         )
     if main.match.caveat:
         logger.warning(main.match.caveat)
-    if (prompt := prompt_keys(model)) is not None:
+    if (task := kept_task(model)) is not None:
         objectives |= {"text_to_text"}  # also if a teacher's objective wraps it
-        forms = prompt_forms(prompt, main.settings.layout, tokenizer)
-        wording: Json = {PROMPT_KEY: prompt}
+        forms = prompt_forms(task, main.settings.layout, tokenizer)
+        wording: Json = {TASK_KEY: task}
     else:
         forms = pretraining_forms(model, main.settings.layout, tokenizer)
         wording = {FORMS_KEY: list(map(json.loads, forms))} if forms else {}
@@ -153,11 +153,10 @@ def _in_generator(name: str) -> str:
 def _wrap(model: Pretrained, network: _Network, objectives: set[str], tokenizer: Tokenizer) -> Wrap:
     """The special tokens that the model saw around a text."""
     settings = network.settings
-    is_imported = isinstance(model, HubModel)  # its objective is only a suggestion
-    if is_imported and Template.of(tokenizer.pipeline.post_processor).adds_tokens:
+    if model.is_imported and Template.of(tokenizer.pipeline.post_processor).adds_tokens:
         return "published"
     saw_no_pairs = settings.layout == "encoder" and not objectives & {"mlm_nsp", "mlm_sop"}
-    if is_imported or network.match.head or saw_no_pairs:
+    if model.is_imported or network.match.head or saw_no_pairs:
         return frame_for(tokenizer, settings).wrap
     if "text_to_text" in objectives:
         return customary_wrap(tokenizer, settings)

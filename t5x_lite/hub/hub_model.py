@@ -17,8 +17,8 @@ from t5x_lite.models.generator import generator_settings
 from t5x_lite.models.settings import TRAINING_KEYS
 from t5x_lite.models.weights import Arrays
 
-PROMPT_KEY = "t5x_lite_prompt"  # in an export's config.json
-WORDING_KEYS = ("template", "glue")
+TASK_KEY = "t5x_lite_task"  # in the config.json of an export of a `text_to_text` run
+KEPT_KEYS = ("template", "glue", "source_column", "target_column", "directions", "target_length", "metrics")
 _LONGEST_SUGGESTED = 512  # a model's whole context is rarely what fits in memory at the default batch
 
 
@@ -29,7 +29,9 @@ class HubModel(Pretrained):
         self.family = model.family
         self._tensors = model.unused | model.weights
         suggested = {"name": called_for(self.family.objectives, model.weights)}
-        objective: Json = model.head.objective if model.head else _exported_task(reference) or suggested
+        task, length = _exported_task(reference)
+        objective: Json = model.head.objective if model.head else task or suggested
+        length = length or min(model.settings.max_positions or _LONGEST_SUGGESTED, _LONGEST_SUGGESTED)
         if "detector.output.kernel" in model.weights and fetch(reference, f"{GENERATOR}/config.json"):
             generator = open_published(reference, f"{GENERATOR}/")
             objective["generator_size"] = _generator_size(model, generator, reference)
@@ -37,9 +39,13 @@ class HubModel(Pretrained):
         self.config = {
             "model": to_tree(model.settings),
             "objective": objective,
-            "data": {"length": min(model.settings.max_positions or _LONGEST_SUGGESTED, _LONGEST_SUGGESTED)},
+            "data": {"length": length},
             "optimizer": dict(self.family.optimizer),
         }
+
+    @property
+    def is_imported(self) -> bool:
+        return True
 
     @property
     def shapes(self) -> dict[str, tuple[int, ...]]:
@@ -49,14 +55,15 @@ class HubModel(Pretrained):
         return {name: _onto_shards(self._tensors[name], sharding) for name, sharding in shardings.items()}
 
 
-def _exported_task(reference: str) -> Json | None:
-    """If it is our export of a `text_to_text` run, that task, with the keys that word its prompts."""
+def _exported_task(reference: str) -> tuple[Json | None, int | None]:
+    """If it is our export of a `text_to_text` run, that task and its `data.length`."""
     file = fetch(reference, "config.json")
-    if (stored := read_json(file).get(PROMPT_KEY) if file else None) is None:
-        return None
+    if (stored := read_json(file).get(TASK_KEY) if file else None) is None:
+        return None, None
     if not isinstance(stored, dict):
-        raise InputError(f"In the config.json of {reference}, {PROMPT_KEY} should be an object.")
-    return {"name": "text_to_text"} | {name: stored.get(name) for name in (*WORDING_KEYS, "by_source")}
+        raise InputError(f"In the config.json of {reference}, {TASK_KEY} should be an object.")
+    kept = {name: stored[name] for name in (*KEPT_KEYS, "by_source") if name in stored}
+    return {"name": "text_to_text", "template": None} | kept, stored.get("length")
 
 
 def _generator_size(model: Published, generator: Published, reference: str) -> float:

@@ -15,6 +15,11 @@ class Pretrained(ABC):
     tokenizer_path: str
 
     @property
+    def is_imported(self) -> bool:
+        """Whether it is a Hugging Face model or a copy of one, whose objective is only a suggestion."""
+        return False
+
+    @property
     @abstractmethod
     def shapes(self) -> dict[str, tuple[int, ...]]:
         """The weights that it holds, under our names. One that we have no name for keeps its own."""

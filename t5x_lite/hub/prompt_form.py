@@ -10,33 +10,32 @@ from t5x_lite.data.tokenizers.specials import MODES
 from t5x_lite.errors import InputError
 from t5x_lite.hub.families.base import Json
 from t5x_lite.hub.families.tasks import task_keys
-from t5x_lite.hub.hub_model import WORDING_KEYS, HubModel
+from t5x_lite.hub.hub_model import KEPT_KEYS
 from t5x_lite.hub.pretrained import Pretrained
+from t5x_lite.hub.run_model import RunModel
 from t5x_lite.hub.tensor_files import read_json
 
 FORMS_KEY = "t5x_lite_forms"
 PLAIN = ['"{source}"']
 
 
-def prompt_keys(model: Pretrained) -> Json | None:
-    """The keys of `text_to_text` that word a prompt. None for a model that was not trained on that task."""
+def kept_task(model: Pretrained) -> Json | None:
+    """The keys of `text_to_text` that word and score a prompt. None for a model that was not trained on that task."""
     task = task_keys(model.config["objective"])
     if task.get("name") != "text_to_text":
         return None
-    by_source = {
-        source: {name: keys[name] for name in WORDING_KEYS if name in keys}
-        for source, keys in (task.get("by_source") or {}).items()
-    }
+    by_source = task.get("by_source")
     if by_source and isinstance(trained := model.config["data"].get("train"), dict):
         by_source = {source: {} for source in trained} | by_source
-    return {name: task.get(name) for name in WORDING_KEYS} | {"by_source": by_source or None}
+    kept = {name: task[name] for name in KEPT_KEYS if name in task}
+    return kept | {"by_source": by_source or None, "length": model.config["data"]["length"]}
 
 
 def prompt_forms(keys: Json, layout: str, tokenizer: Tokenizer) -> list[str]:
     """What to give the exported tokenizer, as JSON strings so that spaces show. It closes only an encoder's text."""
     forms = []
     for own in (keys.get("by_source") or {"": {}}).values():
-        template, glue = ((keys | own).get(name) for name in WORDING_KEYS)
+        template, glue = ((keys | own).get(name) for name in ("template", "glue"))
         form = with_placeholder(template)
         if glue:
             texts = [f"{{{field}}}" for field in glue_task(glue).fields]
@@ -68,7 +67,7 @@ def always_opens(parts: list[Json]) -> bool:
 
 def pretraining_forms(model: Pretrained, layout: str, tokenizer: Tokenizer) -> list[str]:
     """Like `prompt_forms`, with the special tokens that only some sources had. Empty if a bare text will do."""
-    if isinstance(model, HubModel):
+    if model.is_imported:
         return stored_forms(model)
     if layout == "encoder":
         return []
@@ -84,7 +83,10 @@ def pretraining_forms(model: Pretrained, layout: str, tokenizer: Tokenizer) -> l
     return [] if forms == PLAIN else forms
 
 
-def stored_forms(model: HubModel) -> list[str]:
+def stored_forms(model: Pretrained) -> list[str]:
+    """Those that an imported model came with."""
+    if isinstance(model, RunModel):
+        return list(model.habits.get("forms", ()))
     file = fetch(model.reference, "config.json")
     stored = (read_json(file).get(FORMS_KEY) if file else None) or []
     if not isinstance(stored, list):

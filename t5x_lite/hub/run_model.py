@@ -10,9 +10,14 @@ from jax.sharding import NamedSharding, PartitionSpec, Sharding
 
 from t5x_lite.checkpoints.checkpoint import Checkpoint
 from t5x_lite.checkpoints.run_directory import RunDirectory
+from t5x_lite.data.downloads import fetch
 from t5x_lite.hub.pretrained import Pretrained
+from t5x_lite.hub.tensor_files import read_json
 from t5x_lite.models.compact import Factors, assembled, whole_name
 from t5x_lite.models.weights import Arrays
+from t5x_lite.storage.manifests import check_format
+
+HABITS_FILE, HABITS_FORMAT = "generation.json", 1
 
 
 class RunModel(Pretrained):
@@ -23,6 +28,19 @@ class RunModel(Pretrained):
         self.tokenizer_path = str(run.tokenizer.absolute())
         [self.checkpoint] = Checkpoint.of_run(run, [self.step])
         self._merges: dict[str, list[str]] = {}  # by kernel, the two factors of its update
+
+    @property
+    def habits(self) -> dict[str, Any]:
+        """How the Hugging Face model generates, if this is a compressed copy of one."""
+        if not (file := fetch(str(self.run.path), HABITS_FILE)):
+            return {}
+        stored = read_json(file)
+        check_format(file, stored.pop("format", None), HABITS_FORMAT)
+        return stored
+
+    @property
+    def is_imported(self) -> bool:
+        return bool(self.habits)
 
     @property
     def shapes(self) -> dict[str, tuple[int, ...]]:

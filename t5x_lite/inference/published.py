@@ -8,12 +8,10 @@ from t5x_lite.data.tokenizers.loading import load_tokenizer
 from t5x_lite.data.tokenizers.templates import Template
 from t5x_lite.data.vocabulary import Vocabulary
 from t5x_lite.errors import InputError
-from t5x_lite.hub.hub_model import HubModel
 from t5x_lite.hub.pretrained import Pretrained
 from t5x_lite.hub.prompt_form import stored_forms
 from t5x_lite.hub.run_model import RunModel
 from t5x_lite.hub.tensor_files import read_json
-from t5x_lite.storage.manifests import check_format
 
 logger = logging.getLogger(__name__)
 
@@ -38,23 +36,19 @@ _NOT_APPLIED = (
 )
 
 
-HABITS_FILE, HABITS_FORMAT = "generation.json", 1  # in the compressed copy of a published model
-
-
 def habits(model: Pretrained, vocabulary: Vocabulary) -> dict[str, Any]:
-    """The search's `options` and the tokenizer's `opening`. Empty for a run of ours."""
+    """The search's `options`, the tokenizer's `opening` and the prompts' `forms`. Empty for a run of ours."""
     layout = model.config["model"]["layout"]
-    if isinstance(model, HubModel) and layout != "encoder":
-        found = {"options": _options(model.reference, has_encoder=layout != "decoder")}
-        opening = {} if (ids := _opening(model.reference, layout, vocabulary)) is None else {"opening": ids}
-        if forms := stored_forms(model):
-            logger.warning(f"For {model.reference}, write each prompt as in training: {' or '.join(forms)}.")
-        return {**found, **opening}
-    if not isinstance(model, RunModel) or not (file := fetch(str(model.run.path), HABITS_FILE)):
+    if not model.is_imported or layout == "encoder":
         return {}
-    stored = read_json(file)
-    check_format(file, stored.pop("format", None), HABITS_FORMAT)
-    return stored
+    if forms := stored_forms(model):
+        logger.warning(f"For {model.reference}, write each prompt as in training: {' or '.join(forms)}.")
+    if isinstance(model, RunModel):
+        return model.habits
+    found = {"options": _options(model.reference, has_encoder=layout != "decoder"), "forms": forms}
+    return (
+        found if (ids := _opening(model.reference, layout, vocabulary)) is None else found | {"opening": ids}
+    )
 
 
 def _options(reference: str, *, has_encoder: bool) -> dict[str, Any]:

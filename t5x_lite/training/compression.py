@@ -12,8 +12,9 @@ from t5x_lite.checkpoints.saver import Saver
 from t5x_lite.errors import InputError
 from t5x_lite.hub.opening import open_model
 from t5x_lite.hub.pretrained import Pretrained
+from t5x_lite.hub.run_model import HABITS_FILE, HABITS_FORMAT
 from t5x_lite.hub.warm_start import load_weights
-from t5x_lite.inference.published import HABITS_FILE, HABITS_FORMAT, habits
+from t5x_lite.inference.published import habits
 from t5x_lite.models.compact import whole_name
 from t5x_lite.models.weights import Networks, Weight
 from t5x_lite.storage.manifests import write_json

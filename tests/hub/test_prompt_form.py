@@ -44,6 +44,17 @@ def test_generate_frames_as_the_run_does_after_any_number_of_exports(exported, t
     assert scored.task.template == "summarize: "
 
 
+def test_an_export_is_scored_as_its_run_is(random_model, tmp_path):
+    keys = {"target_column": "title", "target_length": 600, "metrics": ("rouge1",)}
+    keys |= {"directions": (("text", "title"),), "by_source": {"news": {"target_column": "headline"}}}
+    model = random_model("llama:tiny", task=task())
+    model.config["objective"] |= keys
+    model.config["data"]["length"] = 1024
+    export(model, tmp_path / "export")
+    scored = config_for_model(open_model(str(tmp_path / "export")), [], {})
+    assert (scored.task, scored.data.length) == (TextToText(**keys), 1024)
+
+
 def framed(folder):
     return tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json")).encode("a").tokens
 

@@ -32,6 +32,7 @@ def highest_late_loss(workdir):
 
 def test_the_batches_of_a_spike_are_skipped_and_their_documents_named(guarded, text_file):
     entry = json.loads(guarded.spikes_file.read_text())
+    assert list(entry) == ["step", "examples", "first_example", "spike", "documents"]
     assert (entry["step"], entry["first_example"], entry["examples"]) == (19, 18 * 4, 5 * 4)
     assert (entry["spike"]["first_step"], entry["spike"]["last_step"]) == (21, 23)
     assert highest_late_loss(guarded.path) < 1.1 * entry["spike"]["usual_loss"] < entry["spike"]["loss"]

@@ -90,8 +90,18 @@ def code_fingerprints(tree: Tree) -> dict[str, str]:
         # It may not be loaded, or may have been made without a source file.
         with suppress(KeyError, AttributeError, OSError, TypeError):
             source = textwrap.dedent(inspect.getsource(getattr(sys.modules[module], attribute)))
-            found[f"code of {name}"] = digest_of(ast.unparse(ast.parse(source)))
+            found[f"code of {name}"] = digest_of(_outline(ast.parse(source)))
     return found
+
+
+def _outline(node: object) -> object:
+    """Returns a syntax tree as plain data. `ast.dump` and `ast.unparse` both differ between versions of Python."""
+    if isinstance(node, ast.JoinedStr):  # Python 3.12 leaves empty pieces in an f-string
+        return ["JoinedStr", _outline([each for each in node.values if getattr(each, "value", None) != ""])]
+    if isinstance(node, ast.AST):
+        fields = {name: _outline(value) for name, value in ast.iter_fields(node) if value not in (None, [])}
+        return [type(node).__name__, fields]
+    return [_outline(each) for each in node] if isinstance(node, list) else repr(node)
 
 
 def keys_of(tree: Tree) -> Tree:

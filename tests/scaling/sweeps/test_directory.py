@@ -9,6 +9,7 @@ import pytest
 from t5x_lite import InputError
 from t5x_lite.cli.main import main
 from t5x_lite.experiment.configure import load_config
+from t5x_lite.experiment.outside_code import code_fingerprints
 from t5x_lite.experiment.text_data import fingerprints_of, open_text
 from t5x_lite.planning.targets import Target
 from t5x_lite.scaling.sweeps.directory import RunOutcome, SweepDirectory
@@ -275,3 +276,12 @@ def test_an_edited_class_is_refused_but_a_comment_or_another_class_is_not(tmp_pa
     file.write_text(source.replace("relu", "sigmoid"))
     with pytest.raises(InputError, match="the code of edited_mlp:Own has changed"):
         planned(tmp_path / "sweep", text_file, **keys)
+
+
+def described(rows):
+    return f"{rows['count']:>{rows['width']}} rows"
+
+
+def test_the_digest_of_code_is_the_same_on_every_python():
+    tree = {"optimizer": {"schedule": f"{__name__}:described"}}
+    assert list(code_fingerprints(tree).values()) == ["1b9185594c40b3eb2fd8899e1d4551cd"]

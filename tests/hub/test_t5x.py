@@ -129,6 +129,22 @@ def test_it_trains_on_with_the_tokenizer_that_is_named_and_gains_t5s_sentinels(
     assert load_model(tmp_path / "run").tokenizer.vocabulary.sentinels[0] == 199
 
 
+def test_a_tokenizer_that_leaves_no_room_for_sentinels_is_questioned(
+    tokenizer_folder, text_file, tmp_path, caplog
+):
+    from tests.hub.folders import RandomModel
+
+    write_classic(tmp_path / "t5x", as_t5x(RandomModel("t5:tiny", tokenizer_folder, 512).arrays))
+    ids = {"pad_id": 0, "eos_id": 1, "unk_id": 2, "bos_id": -1}
+    pieces = {"vocab_size": 420, "user_defined_symbols": [f"<{number}>" for number in range(320)]}
+    sentencepiece.SentencePieceTrainer.train(
+        input=text_file, model_prefix=tmp_path / "spiece", minloglevel=2, **ids, **pieces
+    )
+    tokenizer = open_model(str(tmp_path / "t5x")).tokenizer(str(tmp_path / "spiece.model"))
+    assert not tokenizer.vocabulary.sentinels
+    assert "420 pieces leave no room for T5's 100 sentinels in the 512 rows" in caplog.text
+
+
 def test_a_gin_file_is_pointed_to_the_page():
     with pytest.raises(InputError, match=r"coming-from-t5x\.md"):
         load_config("t5x/examples/t5/t5_1_1/base.gin")

@@ -31,12 +31,12 @@ FULL_SIZE = {
     },
 }
 
-# A row must hold three whole sentences to have an order, and Muon gets rows that long off MLM's plateau.
+# A row must hold two whole sentences to have an order. Structured init gets rows that long off MLM's plateau.
 TINY = {
-    "model": {"embedding_dim": 64},
+    "model": {"embedding_dim": 64, "primed_attention": True},
     "data": {"length": 128},
-    "train": {"steps": 3000},
-    "optimizer": {"name": "muon", "learning_rate": 5e-3, "schedule": "stable_decay", "decay_share": 0.5},
+    "train": {"steps": 1000},
+    "optimizer": {"name": "muon", "learning_rate": 3e-3, "schedule": "stable_decay", "decay_share": 0.8},
 }
 
 SIZES = {

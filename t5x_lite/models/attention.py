@@ -22,7 +22,7 @@ from t5x_lite.kernels.attention.mask import Mask, within
 from t5x_lite.kernels.dropout import Seeds, branch
 from t5x_lite.kernels.vocabulary_loss import softcapped
 from t5x_lite.models.cost import ActivationBytes, ActivationShape
-from t5x_lite.models.init import multiplied, query_multiplier
+from t5x_lite.models.init import aim_at_neighbours, multiplied, query_multiplier, starts_with_sinusoids
 from t5x_lite.models.layers import Hidden, Linear, Norm
 from t5x_lite.models.parts import ATTENTIONS, POSITIONS
 from t5x_lite.models.positions import Heads, PositionIds, Positions
@@ -207,6 +207,8 @@ class Attention(nnx.Module):
         factor = query_multiplier(settings)
         self.query = multiplied(to_heads(inner, gain=query_gain), 1.0 if settings.qk_norm else factor)
         self.key, self.value = to_heads(kv_inner), to_heads(kv_inner)
+        if starts_with_sinusoids(settings):
+            aim_at_neighbours(self.query.kernel, self.key.kernel, settings)
         bias = bias if settings.attention_output_bias is None else settings.attention_output_bias
         self.output = Linear(settings, inner, width, ("heads", "embed"), bias=bias, residual=True, rngs=rngs)
         self.query_norm = multiplied(head_norm(query_width, gain=gain), factor) if settings.qk_norm else None

@@ -10,7 +10,13 @@ from jaxtyping import Array, Float, Int
 
 from t5x_lite.errors import InputError
 from t5x_lite.kernels.embedding import lookup
-from t5x_lite.models.init import embedding_std, nearby_bias, relative_bias_std
+from t5x_lite.models.init import (
+    embedding_std,
+    nearby_bias,
+    relative_bias_std,
+    sinusoidal_start,
+    starts_with_sinusoids,
+)
 from t5x_lite.models.layers import Hidden
 from t5x_lite.models.params import Normal, parameter
 from t5x_lite.models.settings import ModelSettings
@@ -52,13 +58,9 @@ class Learned(Positions):
         super().__init__(settings, causal=causal, rngs=rngs)
         assert settings.max_positions is not None, "the data's length is filled in before a network is built"
         shape = (settings.position_offset + settings.max_positions, settings.embedding_width)
-        self.table = parameter(
-            shape,
-            (None, "embed"),
-            "embedding",
-            Normal(settings.position_init_std or embedding_std(settings)),
-            rngs=rngs,
-        )
+        std = settings.position_init_std or embedding_std(settings)
+        start = sinusoidal_start(settings, shape, std) if starts_with_sinusoids(settings) else Normal(std)
+        self.table = parameter(shape, (None, "embed"), "embedding", start, rngs=rngs)
 
     def embed(self, x: Hidden, positions: PositionIds) -> Hidden:
         length = x.shape[1]

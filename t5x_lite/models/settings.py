@@ -206,8 +206,9 @@ class ModelSettings:
     zero_init_outputs: bool = key(False, "What writes into the residual stream starts at zero.")
     primed_attention: bool = key(
         False,
-        "Initializes attention to shorten the first plateau: relative bias favours near tokens, cross-attention "
-        "favours tokens like the query, and RETRO's copies its neighbours.",
+        "Initializes attention to shorten the first plateau. It favours near tokens, through relative bias or an "
+        "encoder's learned positions. Cross-attention favours tokens like the query, and RETRO's copies its "
+        "neighbours.",
     )
     mup_base_width: int | None = key(
         None,

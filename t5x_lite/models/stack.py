@@ -24,7 +24,7 @@ from t5x_lite.models.attention import Context, attention_patterns
 from t5x_lite.models.auxiliary import Auxiliary, collect_auxiliary, report_again
 from t5x_lite.models.block import layer_bytes, layer_flops, shaped_like
 from t5x_lite.models.cost import ActivationBytes, ActivationShape
-from t5x_lite.models.init import embedding_std
+from t5x_lite.models.init import embedding_std, pass_sinusoids, starts_with_sinusoids
 from t5x_lite.models.layers import Embedding, Hidden, Linear, Norm
 from t5x_lite.models.params import set_mode, stack_layers, state_variables
 from t5x_lite.models.parts import BLOCKS, POSITIONS, build_module, takes
@@ -116,6 +116,8 @@ class Stack(nnx.Module):
             if settings.embedding_dim is None
             else Linear(settings, narrow, width, (None, "embed"), bias=True, rngs=rngs)
         )
+        if self.embedding_projection is not None and starts_with_sinusoids(settings):
+            pass_sinusoids(self.embedding_projection.kernel)
         shared: dict[str, nnx.Module] = {}
         for pattern, own in attention_patterns(settings):
             shared |= pattern.shared_modules(own, rngs=rngs)

@@ -10,6 +10,7 @@ from t5x_lite.experiment.configure import load_config
 from t5x_lite.models.attention import Attention
 from t5x_lite.models.networks import Networks, Weight
 from t5x_lite.models.params import Normal
+from t5x_lite.models.stack import Inputs
 from t5x_lite.models.transformer import model_alone
 from t5x_lite.objectives.base import Setup, Step, networks_of
 from t5x_lite.objectives.batches import TrainingBatches
@@ -145,3 +146,31 @@ def test_a_small_weight_gets_the_numbers_that_a_draw_of_its_own_shape_gives():
 def test_a_preset_starts_as_its_authors_code_does(preset, name, std):
     weights = model_alone(load_config(preset).fitted_to(4000).model).weights
     assert weights[f"model.{name}"].start.std == pytest.approx(std, rel=1e-3)
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [{}, {"scale_embeddings": True}, {"embedding_dim": 64, "tie_embeddings": False, "num_kv_heads": 2}],
+)
+def test_a_primed_encoder_with_learned_positions_starts_with_a_head_on_each_neighbour(keys):
+    shape = {"d_model": 128, "num_heads": 4, "head_dim": 32, "max_positions": 512, "token_types": 2}
+    settings = small_settings(
+        layout="encoder", positions="learned", embedding_norm=True, primed_attention=True, **shape | keys
+    )
+    networks = model_alone(settings)
+    weights = {name: weight.draw(0) for name, weight in networks.weights.items()}
+
+    def first_input(weights, ids):
+        model, inputs = networks.bind(weights)["model"], Inputs(ids)
+        return model.encoder.enter(model.embed(inputs), inputs, inputs.positions(), None)
+
+    x = np.asarray(quick_jit(first_input)(weights, np.random.default_rng(0).integers(5, 30, (2, 512))))
+    query, key = (
+        (x @ np.asarray(weights[f"model.encoder.layers.attention.{part}.kernel"])[0]).reshape(2, 512, -1, 32)
+        for part in ("query", "key")
+    )
+    logits = np.einsum("bqhd,bkhd->hbqk", query, key.repeat(4 // key.shape[2], axis=2))
+    offsets = (logits.argmax(-1) - np.arange(512))[..., 1:-1]
+    assert (offsets[0] == -1).mean() > 0.8
+    assert (offsets[1] == 1).mean() > 0.8
+    assert (abs(offsets[2:]) == 1).mean() < 0.2

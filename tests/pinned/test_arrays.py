@@ -36,7 +36,7 @@ VARIANTS = [
     ("t5:tiny", {"objective.name": "text_to_text"}),
     ("bert:tiny", {"objective.name": "tag"}),
     ("bert:tiny", {"objective.name": "extractive_qa"}),
-    ("electra:tiny", {"objective.generator_size": 0.5}),
+    ("electra:tiny", {"objective.generator_size": 1.0}),
     ("gpt2:tiny", {"model.positions": "alibi", "model.attention": "dilated", "model.window": 8}),
     ("gpt2:tiny", {"model.qk_norm": True}),
     ("gpt2:tiny", {"model.primed_attention": True}),

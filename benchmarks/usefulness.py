@@ -32,13 +32,13 @@ PRETRAINING: dict[str, dict[str, Any]] = {
     "encoder": {
         "data.length": 32,
         "train.batch_size": 128,
-        "train.steps": 2000,
+        "train.steps": 6000,
         "optimizer.learning_rate": 4e-3,
     },
     "encoder_decoder": {
         "data.length": 32,
         "train.batch_size": 128,
-        "train.steps": 1800,
+        "train.steps": 6000,
         "optimizer.learning_rate": 8e-3,
         "objective.noise_density": 0.3,
         "objective.mean_span_length": 2,
@@ -92,9 +92,12 @@ def study(layout: str, arguments: argparse.Namespace) -> None:
         for rate in arguments.relative_rates
     ]
     rates += [{"optimizer.learning_rate": rate} for rate in arguments.plain_rates]
-    found = {
-        side: [accuracies(layout, arguments, side, keys) for keys in [{}, *rates]] for side in arguments.sides
-    }
+    tried = [{}, *rates]
+    if (
+        layout == "encoder_decoder"
+    ):  # its default head is the one that exports, and reads the last position alone
+        tried += [keys | {"objective.pooling": "mean"} for keys in tried]
+    found = {side: [accuracies(layout, arguments, side, keys) for keys in tried] for side in arguments.sides}
     if len(found) == 2 and arguments.seeds > 1:
         pretrained, scratch = (max(each, key=statistics.fmean) for each in found.values())
         error = (sum(map(statistics.variance, (pretrained, scratch))) / arguments.seeds) ** 0.5

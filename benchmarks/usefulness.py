@@ -93,9 +93,8 @@ def study(layout: str, arguments: argparse.Namespace) -> None:
     ]
     rates += [{"optimizer.learning_rate": rate} for rate in arguments.plain_rates]
     tried = [{}, *rates]
-    if (
-        layout == "encoder_decoder"
-    ):  # its default head is the one that exports, and reads the last position alone
+    if layout == "encoder_decoder":
+        # Its default head is the one that exports, and reads the last position alone.
         tried += [keys | {"objective.pooling": "mean"} for keys in tried]
     found = {side: [accuracies(layout, arguments, side, keys) for keys in tried] for side in arguments.sides}
     if len(found) == 2 and arguments.seeds > 1:

@@ -113,8 +113,8 @@ class Weight:
                 return jax.device_put(values)
             return jax.make_array_from_callback(self.shape, sharding, values.__getitem__)
         key_data = np.array([seed, zlib.crc32((self.start.drawn_as or self.name).encode())], np.uint32)
-        is_small = self.size <= _DRAWN_ON_THE_HOST and np.ndim(mean) == 0
-        if sharding is None or not is_small or not jax.threefry_partitionable.value:
+        shares_a_draw = self.size <= _DRAWN_ON_THE_HOST and np.ndim(mean) == 0
+        if sharding is None or not shares_a_draw or not jax.threefry_partitionable.value:
             return _normal(self.shape, sharding)(key_data, mean, self.start.std)
         # A number depends only on its flat index, so one compiled draw serves all the small weights.
         flat = np.asarray(_normal((_DRAWN_ON_THE_HOST,), None)(key_data, mean, self.start.std))

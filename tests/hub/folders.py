@@ -23,7 +23,7 @@ ANSWER = (("name", "extractive_qa"),)
 def experiment_of(preset, task=(), **model_keys):
     """`task` is the keys of another objective, as pairs."""
     keys = SMALL | {f"model.{name}": value for name, value in model_keys.items()}
-    objective = {f"objective.{name}": value for name, value in task} or narrow_generator(preset)
+    objective = {f"objective.{name}": value for name, value in task}
     return load_config(preset, overrides=keys | objective)
 
 
@@ -34,11 +34,6 @@ def classify(activation, labels=("no", "maybe", "<b>yes</b>")):
         ("regression", not labels),
         ("head_activation", activation),
     )
-
-
-def narrow_generator(preset):
-    """As at full size, where ELECTRA's two networks differ in shape."""
-    return {"objective.generator_size": 0.5} if preset.startswith("electra") else {}
 
 
 class RandomModel(Pretrained):

@@ -10,7 +10,7 @@ from t5x_lite.experiment.export import export
 from t5x_lite.pretrained.opening import open_model
 from t5x_lite.tokenizers.loading import load_tokenizer
 from tests.hub.conftest import VOCAB_SIZE
-from tests.hub.folders import SMALL, arrays_of, narrow_generator
+from tests.hub.folders import SMALL, arrays_of
 from tests.hub.parity import UNOPTIMIZED, Probe, assert_close, load_whole
 
 pytestmark = pytest.mark.slow
@@ -56,7 +56,7 @@ def test_a_tiny_run_loads_with_the_auto_classes(family, auto_class, model_type, 
     wide_start = {"model.init_std": 0.2}  # for logits that are far from 0
     if family == "modern_encoder_decoder":  # µP already enlarges a model that is narrower than its base
         wide_start = {}
-    keys = SMALL | BRIEF | data | wide_start | narrow_generator(family)
+    keys = SMALL | BRIEF | data | wide_start
     experiment = t5x_lite.load_config(f"{family}:tiny", overrides=keys)
     t5x_lite.train(experiment, tmp_path / "run")
     run, out = open_model(str(tmp_path / "run")), tmp_path / "out"
